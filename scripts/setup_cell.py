@@ -1,0 +1,17 @@
+# Set-up for Colab and Kaggle. Anywhere else this cell does nothing.
+import glob
+import os
+import subprocess
+import sys
+
+COURSE_URL = ""
+if "COLAB_RELEASE_TAG" in os.environ or "KAGGLE_KERNEL_RUN_TYPE" in os.environ:
+    wheel = "jax_training_course-*-any.whl"
+    uploaded = glob.glob(wheel) + glob.glob(f"/kaggle/input/**/{wheel}", recursive=True)
+    if not (uploaded or COURSE_URL):
+        raise FileNotFoundError(f"Upload {wheel}, which `make colab` builds, and run this again.")
+    source = max(uploaded, key=os.path.getmtime, default=COURSE_URL)
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", source], check=True)
+    from helpers import hosted
+
+    hosted.prepare()

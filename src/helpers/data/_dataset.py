@@ -1,0 +1,57 @@
+"""Examples in memory, and their split into training, validation and test sets."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """`inputs[i]` (an image is height, width, channel) is of the class `classes[labels[i]]`."""
+
+    inputs: np.ndarray
+    labels: np.ndarray
+    classes: tuple[Any, ...]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __repr__(self) -> str:
+        shape = self.inputs.shape[1:]
+        return f"Dataset({len(self):,} examples of shape {shape}, {len(self.classes)} classes)"
+
+    def take(self, rows: Any) -> "Dataset":
+        """The examples that `rows` picks: a slice, indices or a boolean mask."""
+        return Dataset(self.inputs[rows], self.labels[rows], self.classes)
+
+    def split(self, *, validation: float = 0.1, test: float = 0.1, seed: int = 0) -> "Splits":
+        """Shuffle, and hold out those shares of every class: at least one example, unless 0."""
+        if not (validation >= 0 and test >= 0 and validation + test < 1):
+            raise ValueError(
+                "validation and test are shares: at least 0, and less than 1 together; "
+                f"got {validation} and {test}"
+            )
+        # RandomState, unlike default_rng, promises the same order in every NumPy release.
+        order = np.random.RandomState(seed).permutation(len(self))
+        shuffled, part = self.labels[order], np.zeros(len(self), int)
+        for label in np.unique(shuffled):
+            rows = np.flatnonzero(shuffled == label)
+            held = [
+                max(1, round(share * len(rows))) if share else 0 for share in (validation, test)
+            ]
+            if sum(held) >= len(rows):
+                raise ValueError(
+                    f"class {self.classes[label]!r} has {len(rows)} example(s): too few to hold "
+                    f"out {held[0]} for validation and {held[1]} for testing, and train on the rest"
+                )
+            part[rows[: sum(held)]] = np.repeat([1, 2], held)
+        return Splits(*(self.take(order[part == i]) for i in range(3)))
+
+
+class Splits(NamedTuple):
+    """Learn from `train`, choose with `validation`, and look at `test` once, at the end."""
+
+    train: Dataset
+    validation: Dataset
+    test: Dataset
