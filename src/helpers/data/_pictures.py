@@ -1,0 +1,164 @@
+"""Turn one picture file, of any ordinary kind, into a square of floats."""
+
+import importlib
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageMode, ImageOps, UnidentifiedImageError
+
+MAX_PIXELS = 120_000_000
+
+# Listed, because Pillow would also hand a PostScript file to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF", "TGA")
+_SUFFIXES = (
+    ".apng .avif .bmp .gif .heic .heif .j2k .jfif .jp2 .jpe .jpeg .jpg .mpo .pbm .pfm .pgm .png "
+    ".pnm .ppm .tga .tif .tiff .webp"
+)
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a")
+_HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
+
+# What each EXIF orientation asks for: whether to swap the axes, then which of them to reverse.
+_UPRIGHT = {
+    2: (False, (1,)),
+    3: (False, (0, 1)),
+    4: (False, (0,)),
+    5: (True, ()),
+    6: (True, (1,)),
+    7: (True, (0, 1)),
+    8: (True, (0,)),
+}
+
+
+class Unreadable(Exception):
+    """The file is not a picture that can be read, and this is why."""
+
+
+class TooLarge(Unreadable):
+    """The picture has more than MAX_PIXELS."""
+
+
+class Picture(NamedTuple):
+    """`pixels` is (size, size, 1 or 3) in [0, 1], unless the file does not say what white is.
+
+    Then `unscaled` is the pixels' mode ("I" or "F") and the file's least and greatest values.
+    """
+
+    pixels: np.ndarray
+    unscaled: tuple[str, float, float] | None = None
+
+
+def is_picture(path: Path) -> bool:
+    """By its extension, or else by its first bytes: a download often has no extension."""
+    if path.suffix.lower() in _SUFFIXES.split():
+        return True
+    start = _first_bytes(path)
+    return start.startswith(_SIGNATURES) or start[8:] == b"WEBP" or start[4:] in _HEIF_BRANDS
+
+
+def is_colour(path: Path) -> bool:
+    """Reads the header alone."""
+    with _opened(path) as image:
+        return _has_colour(image)
+
+
+def read(path: Path, size: int) -> Picture:
+    """The first frame, upright, on white, cut to its central square and resized."""
+    with _opened(path) as image:
+        image.draft(None, (4 * size, 4 * size))  # a large JPEG can be decoded at an eighth
+        image.load()
+        picture = (_read_deep if image.mode[0] in "IF" else _read_8_bit)(image, size)
+        swap, reverse = _UPRIGHT.get(_orientation(image), (False, ()))
+    pixels = picture.pixels.swapaxes(0, 1) if swap else picture.pixels
+    return picture._replace(pixels=np.flip(pixels, reverse))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    too_large = f"more than the limit of {MAX_PIXELS:,} pixels"
+    try:
+        # Pillow warns of odd metadata, and of sizes that we check ourselves, without a file name.
+        with warnings.catch_warnings(action="ignore"), _open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise TooLarge(f"{image.width:,} x {image.height:,} is {too_large}")
+            yield image
+    except (Unreadable, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise TooLarge(too_large) from error
+    except UnidentifiedImageError as error:
+        empty = path.stat().st_size == 0
+        raise Unreadable("the file is empty" if empty else "damaged, or not a picture") from error
+    except Exception as error:  # each decoder fails in its own way
+        raise Unreadable(getattr(error, "strerror", None) or str(error) or repr(error)) from error
+
+
+def _open(path: Path) -> Image.Image:
+    if not path.is_file():  # opening a named pipe would wait for ever
+        raise Unreadable("a broken link, or not an ordinary file")
+    Image.init()
+    if "HEIF" not in Image.OPEN and _first_bytes(path)[4:] in _HEIF_BRANDS:
+        try:
+            importlib.import_module("pillow_heif").register_heif_opener()
+        except ModuleNotFoundError:
+            raise Unreadable(
+                "a HEIC photo: run `pip install pillow-heif`, or export it as JPEG"
+            ) from None
+    return Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
+
+
+def _first_bytes(path: Path) -> bytes:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(12)
+    return b""
+
+
+def _has_colour(image: Image.Image) -> bool:
+    return ImageMode.getmode(image.mode).basemode != "L"
+
+
+def _orientation(image: Image.Image) -> Any:
+    with suppress(Exception):  # damaged metadata does not spoil the pixels
+        return image.getexif().get(ExifTags.Base.Orientation)
+
+
+def _square(image: Image.Image, size: int) -> np.ndarray:
+    # Bilinear resampling averages when it shrinks, and never overshoots the range.
+    fitted = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
+    return np.asarray(fitted, np.float32).reshape(size, size, -1)
+
+
+def _read_8_bit(image: Image.Image, size: int) -> Picture:
+    mode = "RGB" if _has_colour(image) else "L"
+    if image.has_transparency_data:
+        # Dropping the alpha channel would reveal whatever colour lies under it, usually black.
+        layer = image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+    return Picture(_square(image if image.mode == mode else image.convert(mode), size) / 255)
+
+
+def _read_deep(image: Image.Image, size: int) -> Picture:
+    """Grey of more than 8 bits, which Pillow's `convert` would clip at 255."""
+    tags = getattr(image, "tag_v2", {})
+    values = np.asarray(image)
+    if tags and image.mode == "I" and tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 1:
+        values = values.view(np.uint32)  # Pillow reads an unsigned TIFF as signed
+    values = values.astype(np.float32)
+    if not np.isfinite(values).all():
+        raise Unreadable("some of its pixels are NaN or infinite")
+    if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
+        span = (image.mode, float(values.min()), float(values.max()))
+        return Picture(_square(Image.fromarray(values), size), span)
+
+    white = 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
+    if "transparency" in image.info:
+        values[values == image.info["transparency"]] = white
+    pixels = np.clip(_square(Image.fromarray(values), size) / white, 0, 1)
+    white_is_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
+    return Picture(1 - pixels if white_is_zero else pixels)
