@@ -1,0 +1,189 @@
+"""The batches of a run, a few dozen at a time: from the device, from the host or from Grain."""
+
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from helpers._trees import describe_leaf
+from helpers.data import Dataset, epoch_indices
+
+_CHUNK_STEPS = 64
+_CHUNK_BYTES = 32 * 2**20
+_CPU_RESIDENT_BYTES = 2**30
+
+
+class Chunk(NamedTuple):
+    """Batch `i < count` is `array[rows[i]]` of each array. All chunks of a run have one shape."""
+
+    arrays: Any
+    rows: np.ndarray
+    count: int
+    position: Any = None  # where Grain stood after the last batch
+
+    def batch(self, i: int) -> Any:
+        return jax.tree.map(lambda array: array[self.rows[i]], self.arrays)
+
+
+class ArrayFeed:
+    """Arrays in the order of `epoch_indices`. Streamed, a chunk carries a copy of its batches."""
+
+    def __init__(self, arrays: Any, batch_size: int, seed: int, stream: bool | None) -> None:
+        self.arrays, self.batch_size, self.seed = arrays, batch_size, seed
+        self.steps_per_epoch = len(self._order(0))
+        self.first = jax.tree.map(lambda array: array[:batch_size], arrays)
+        self.streamed = _too_large(arrays) if stream is None else stream
+        self.capacity = _capacity(self.first)
+
+    def _order(self, epoch: int) -> np.ndarray:
+        count = len(jax.tree.leaves(self.arrays)[0])
+        return epoch_indices(count, self.batch_size, seed=self.seed, epoch=epoch)
+
+    def settings(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size, "seed": self.seed, "train": digest(self.arrays)}
+
+    def chunks(self, spans: Iterable[range], position: Any) -> Iterator[Chunk]:
+        for epoch, group in itertools.groupby(spans, lambda s: s.start // self.steps_per_epoch):
+            order = self._order(epoch)
+            for span in group:
+                rows = order[span.start % self.steps_per_epoch :][: len(span)]
+                if self.streamed:
+                    batches = (jax.tree.map(lambda a, r=r: a[r], self.arrays) for r in rows)
+                    yield _stack(batches, self.first, self.capacity)
+                else:
+                    yield Chunk(None, np.resize(rows, (self.capacity, self.batch_size)), len(rows))
+
+
+class PipelineFeed:
+    """A Grain pipeline that shuffles, repeats and batches by itself."""
+
+    streamed = True
+
+    def __init__(self, pipeline: Any, steps_per_epoch: int) -> None:
+        self.pipeline, self.steps_per_epoch = pipeline, steps_per_epoch
+        self.first = first_batch(pipeline)
+        self.capacity = _capacity(self.first)
+
+    def settings(self) -> dict[str, Any]:
+        # Another seed, batch size or source gives another first batch.
+        return {"steps_per_epoch": self.steps_per_epoch, "first batch": digest(self.first)}
+
+    def chunks(self, spans: Iterable[range], position: Any) -> Iterator[Chunk]:
+        iterator = iter(self.pipeline)
+        in_bytes = isinstance(iterator.get_state(), bytes)  # a DataLoader's is encoded JSON
+        if position is not None:
+            iterator.set_state(position.encode() if in_bytes else json.loads(position))
+        for span in spans:
+            batches = map(as_arguments, itertools.islice(iterator, len(span)))
+            chunk = _stack(batches, self.first, self.capacity)
+            if chunk.count < len(span):
+                raise ValueError(
+                    f"the pipeline ended after {span.start + chunk.count} batches: "
+                    "add .repeat() to it, so that it lasts for all the epochs"
+                )
+            state = iterator.get_state()
+            yield chunk._replace(position=state.decode() if in_bytes else json.dumps(state))
+
+
+Feed = ArrayFeed | PipelineFeed
+
+
+def make_feed(
+    train: Any, batch_size: int, seed: int, steps_per_epoch: int | None, stream: bool | None
+) -> Feed:
+    arrays = as_arrays(train)
+    if (arrays is None) == (steps_per_epoch is None):
+        raise ValueError("give steps_per_epoch with a Grain pipeline, and only then")
+    if steps_per_epoch is not None:
+        return PipelineFeed(train, steps_per_epoch)
+    return ArrayFeed(arrays, batch_size, seed, stream)
+
+
+def as_arrays(data: Any) -> tuple[Any, ...] | None:
+    """The arrays whose rows make up a batch, or None for a Grain pipeline."""
+    if any(kind.__module__.startswith("grain.") for kind in type(data).__mro__):
+        return None
+    arrays = (data.inputs, data.labels) if isinstance(data, Dataset) else as_arguments(data)
+    leaves = jax.tree.leaves(arrays)
+    if not leaves or not all(isinstance(a, np.ndarray | jax.Array) and a.ndim for a in leaves):
+        kinds = ", ".join(dict.fromkeys(type(leaf).__name__ for leaf in leaves))
+        raise TypeError(
+            "data must be a Dataset, a tuple of NumPy or JAX arrays, or a Grain pipeline; "
+            f"got {kinds or 'nothing'}. data.from_arrays converts other kinds."
+        )
+    if len({len(leaf) for leaf in leaves}) > 1:
+        raise ValueError(f"the arrays differ in length: {[len(leaf) for leaf in leaves]}")
+    return arrays
+
+
+def as_arguments(batch: Any) -> tuple[Any, ...]:
+    return tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+
+
+def first_batch(pipeline: Any) -> tuple[Any, ...]:
+    for batch in pipeline:
+        if not all(np.ndim(leaf) for leaf in jax.tree.leaves(batch)):
+            raise ValueError("the pipeline gives single examples: add .batch(...) to it")
+        return as_arguments(batch)
+    raise ValueError("the pipeline is empty")
+
+
+def digest(arrays: Any) -> str:
+    """The layout of the arrays and a hash of all their values, taken a block at a time."""
+    hashed, leaves = hashlib.sha256(), jax.tree.leaves(arrays)
+    for array in leaves:
+        rows = max(1, len(array) * _CHUNK_BYTES // max(1, array.nbytes))
+        for start in range(0, len(array), rows):
+            hashed.update(np.ascontiguousarray(array[start : start + rows]).ravel().view(np.uint8))
+    return f"{' '.join(map(describe_leaf, leaves))} hashed {hashed.hexdigest()[:12]}"
+
+
+def one_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """Gather the next chunk on another thread while the device works on this one."""
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(next, chunks, None)
+        while (chunk := pending.result()) is not None:
+            pending = pool.submit(next, chunks, None)
+            yield chunk
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An array that starts on a 64-byte boundary, which JAX on a CPU uses without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def _stack(batches: Iterable[Any], first: Any, capacity: int) -> Chunk:
+    blocks = jax.tree.map(lambda a: aligned_empty((capacity, *a.shape), a.dtype), first)
+    count = 0
+    for count, batch in enumerate(batches, start=1):
+        for block, array in zip(jax.tree.leaves(blocks), jax.tree.leaves(batch), strict=True):
+            if (array.shape, array.dtype) != (block.shape[1:], block.dtype):
+                raise ValueError(
+                    f"a batch holds {describe_leaf(array)} where the first held "
+                    f"{describe_leaf(block[0])}: pad the examples, and use drop_remainder=True"
+                )
+            block[count - 1] = array
+    return Chunk(blocks, np.arange(capacity), count)
+
+
+def _bytes(arrays: Any) -> int:
+    return sum(array.nbytes for array in jax.tree.leaves(arrays))
+
+
+def _capacity(batch: Any) -> int:
+    return max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // max(1, _bytes(batch))))
+
+
+def _too_large(arrays: Any) -> bool:
+    if any(isinstance(array, np.memmap) for array in jax.tree.leaves(arrays)):
+        return True
+    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return _bytes(arrays) > (memory // 4 if memory else _CPU_RESIDENT_BYTES)
