@@ -1,0 +1,117 @@
+"""checkup: every check that applies to a training step, from one call."""
+
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+from helpers._source import describe_line, is_user_file
+from helpers.diagnose._captures import check_captures
+from helpers.diagnose._frozen import check_frozen, checked_patterns
+from helpers.diagnose._memory import device_memory, memory_use
+from helpers.diagnose._nan import bad_leaves, find_nan
+from helpers.diagnose._randomness import check_randomness
+from helpers.diagnose._replicas import check_replicas, device_count
+from helpers.diagnose._report import Finding, Report, counted
+from helpers.diagnose._signature import changes, signature
+from helpers.diagnose._size import program_size
+from helpers.diagnose._steps import Step, advance, need_step, run, state_in
+from helpers.diagnose._tracing import UNTRACEABLE, trace
+
+_STEPS = 3
+_TYPE_FIX = (
+    "Create the state with the shapes and dtypes that the step returns, or cast back at the end "
+    "of the step. As it is, jit compiles again and lax.scan refuses the step."
+)
+
+
+def checkup(step: Step, state: Any, *batch: Any, frozen: str | Iterable[str] = ()) -> Report:
+    """Run every check that applies to `step(state, *batch)`, on copies of the arguments.
+
+    `frozen` is as for `check_frozen`. `facts["passed"]` names the checks that found nothing.
+    """
+    need_step(step, state, batch)
+    patterns, args = checked_patterns(frozen), (state, *batch)
+    try:
+        after = state_in(trace(step, args).result_shapes(), state)
+    except (*UNTRACEABLE, jax.errors.UnexpectedTracerError) as error:
+        skipped = ["everything else, until the step can be traced"]
+        return Report("checkup", "JAX cannot trace the step", [_tracer_finding(error)], skipped)
+
+    checks: dict[str, Callable[[], Report | None]] = {
+        "finite values": lambda: _check_finite(step, state, batch),
+        "state types": lambda: _check_types(state, after),
+        "captured values": lambda: check_captures(step, args),
+        "frozen and trained leaves": lambda: check_frozen(step, *args, frozen=patterns),
+        "randomness": lambda: check_randomness(step, *args),
+        "program size": lambda: program_size(step, *args),
+        "replicas": lambda: _check_devices(step, state, batch),
+        "memory": lambda: memory_use(step, *args) if device_memory() else None,
+    }
+    findings, skipped, notes, passed, failed = [], [], [], [], []
+    for name, check in checks.items():
+        try:
+            report = check()
+        except jax.errors.UnexpectedTracerError as error:
+            report = Report(name, "the step stores a traced value", [_tracer_finding(error)])
+        except Exception as error:  # one check's trouble must not cost the others' findings
+            first = str(error).strip().partition("\n")[0]
+            report = Report(name, "", skipped=[f"{type(error).__name__}: {first}"])
+        if report is None:
+            continue
+        new = [finding for finding in report.findings if finding not in findings]
+        findings += new
+        failed += [report.summary] if new else []
+        passed += [name] if report.ok else []
+        skipped += [f"{name}: {reason}" for reason in report.skipped]
+        notes += report.notes
+
+    summary = "; ".join(failed) or f"{counted(len(passed), 'check')} found nothing wrong"
+    if skipped and not failed:
+        summary += f", but {len(skipped)} could not run"
+    notes += [f"Passed: {', '.join(passed)}."] if passed else []
+    return Report("checkup", summary, findings, skipped, notes, {"passed": passed})
+
+
+def _check_finite(step: Step, state: Any, batch: tuple[Any, ...]) -> Report:
+    for number in range(1, _STEPS + 1):
+        result = run(step, state, *batch)
+        if bad_leaves(result) and not (report := find_nan(step, state, *batch)).ok:
+            return Report(
+                "", f"at step {number}, {report.summary}", report.findings, report.skipped
+            )
+        state = state_in(result, state)
+    return Report("", "finite")
+
+
+def _check_types(before: Any, after: Any) -> Report:
+    findings = [
+        Finding("state-type", path or "the state", f"Across one step, {text}.", _TYPE_FIX)
+        for path, aspect, text in changes(signature(before), signature(after))
+        if aspect not in ("placement", "sharding")
+    ]
+    return Report("", "the step returns a state of other types than it takes", findings)
+
+
+def _check_devices(step: Step, state: Any, batch: tuple[Any, ...]) -> Report | None:
+    after = advance(step, state, batch)
+    if all(device_count(leaf) == 1 for leaf in jax.tree.leaves(after)):
+        return None
+    report = check_replicas(after)
+    return None if report.skipped else report  # a fully sharded state has no replicas
+
+
+def _tracer_finding(error: Exception) -> Finding:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_user_file(f.filename)]
+    where = describe_line(frames[-1].filename, frames[-1].lineno or 0) if frames else "the step"
+    if isinstance(error, jax.errors.UnexpectedTracerError):
+        message = "This uses a traced value that an earlier trace stored outside the function."
+        fix = "Return new values from the step. Do not assign them to attributes or globals."
+        return Finding("tracer-leak", where, message, fix)
+    message = f"Python needs a value here that jit has only traced ({type(error).__name__})."
+    fix = (
+        "Mark a flag as static (nn.remat counts self as argument 0), branch on data with "
+        "jnp.where or jax.lax.cond, and convert to NumPy or float outside the step."
+    )
+    return Finding("traced-value", where, message, fix)

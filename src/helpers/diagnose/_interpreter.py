@@ -1,0 +1,226 @@
+"""Run a jaxpr one operation at a time on one device, showing each operation to an observer.
+
+Under pmap or shard_map every device is a *lane*: the lanes move through the program together,
+and meet at collectives. Elsewhere there is one lane. A value is let go after its last use.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
+
+from helpers.diagnose import _lanes
+from helpers.diagnose._lanes import Grid, Value
+from helpers.diagnose._sites import Site
+from helpers.diagnose._tracing import CALLS, Program
+from helpers.diagnose._versions import opened, scan_counts
+
+Row = list[Value]
+Lanes = dict[int, Row]  # by device
+
+# These say where a value lives, and everything here lives on one device.
+_PLACEMENTS = {"device_put", "sharding_constraint", "reshard", "mesh_cast", "pvary"}
+
+
+class Observer(Protocol):
+    def constant(self, array: Any, site: Site) -> Value:
+        """Mark a literal or a captured array, as `site` reads it."""
+
+    def apply(self, operation: Callable[..., list[Any]], inputs: Row, site: Site) -> Row:
+        """Run the operation on the inputs' arrays, and mark its results."""
+
+    def may_skip(self, site: Site) -> bool:
+        """Whether this loop is worth running compiled, to offer the results to `accept`."""
+
+    def accept(self, inputs: Row, outputs: list[Any], last: tuple[Row, Row] | None) -> Row | None:
+        """Mark a compiled run's outputs, or return None to see inside. `last` is the run before."""
+
+    def unused(self, value: Value, site: Site) -> None:
+        """Take note of a result that nothing reads."""
+
+
+def interpret(program: Program, marks: Sequence[Any], observer: Observer) -> Row:
+    """The program's outputs, given a mark (or None) for each of its inputs."""
+    arrays = [_lanes.on_one_device(x) for x in program.inputs]
+    # The user's own NaN checks would stop the run at the first harmless one.
+    with (
+        jax.set_mesh(None),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.debug_key_reuse(False),
+        np.errstate(all="ignore"),
+    ):
+        row = [Value(*pair) for pair in zip(arrays, marks, strict=True)]
+        return _Interpreter(observer).run(program.jaxpr, {0: row}, None)[0]
+
+
+class _Interpreter:
+    def __init__(self, observer: Observer, grid: Grid | None = None) -> None:
+        self.observer, self.grid = observer, grid
+
+    def run(self, closed: Any, lanes: Lanes, parent: Site | None) -> Lanes:
+        jaxpr, consts = opened(closed)
+        captured = dict(zip(jaxpr.constvars, consts, strict=True))
+        known = {lane: dict(zip(jaxpr.invars, row, strict=True)) for lane, row in lanes.items()}
+        last_use = {v: i for i, e in enumerate(jaxpr.eqns) for v in _variables(e.invars)}
+        last_use |= dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns))
+
+        def read(atom: Any, lane: int, site: Site | None) -> Value:
+            if not isinstance(atom, Literal) and atom not in captured:
+                return known[lane][atom]
+            array = atom.val if isinstance(atom, Literal) else captured[atom]
+            array = _lanes.on_one_device(array)
+            return self.observer.constant(array, site) if site else Value(array)
+
+        for i, eqn in enumerate(jaxpr.eqns):
+            site = Site(eqn, parent)
+            inputs = {lane: [read(atom, lane, site) for atom in eqn.invars] for lane in lanes}
+            for lane, row in self.equation(inputs, site).items():
+                for var, value in zip(eqn.outvars, row, strict=True):
+                    if var in last_use:
+                        known[lane][var] = value
+                    else:
+                        self.observer.unused(value, site)
+                for var in _variables(eqn.invars):
+                    if last_use[var] == i:
+                        known[lane].pop(var, None)
+        return {lane: [read(atom, lane, parent) for atom in jaxpr.outvars] for lane in lanes}
+
+    def equation(self, lanes: Lanes, site: Site) -> Lanes:
+        if site.name in CALLS:
+            return self.run(_body(site.eqn), lanes, site)
+        if site.name in _PLACEMENTS:
+            return lanes
+        if site.name == "cond":
+            return self.cond(lanes, site)
+        if site.name == "shard_map" and self.grid is None:
+            return self.shard_map(lanes, site)
+        if site.name in ("scan", "while"):
+            if self.can_compile(site):
+                outputs = _bind(site.eqn, *(value.array for value in lanes[0]))
+                if (row := self.observer.accept(lanes[0], outputs, None)) is not None:
+                    return {0: row}
+            return self.scan(lanes, site) if site.name == "scan" else self.while_loop(lanes, site)
+        if self.grid is not None and self.grid.is_collective(site.eqn):
+            together = [_lanes.stack(column) for column in zip(*lanes.values(), strict=True)]
+            results = self.observer.apply(self.grid.collective(site.eqn), together, site)
+            return {lane: [_lanes.index(value, lane) for value in results] for lane in lanes}
+        operation = functools.partial(_bind, site.eqn)
+        return {
+            lane: self.observer.apply(operation, row, self.on_device(site, lane))
+            for lane, row in lanes.items()
+        }
+
+    def on_device(self, site: Site, lane: int) -> Site:
+        return site if self.grid is None else Site(site.eqn, site.parent, f"device {lane}")
+
+    def can_compile(self, site: Site) -> bool:
+        repeatable = not site.eqn.effects and self.grid is None
+        return repeatable and _is_local(site.eqn) and self.observer.may_skip(site)
+
+    def cond(self, lanes: Lanes, site: Site) -> Lanes:
+        results: Lanes = {}
+        for i, branch in enumerate(site.eqn.params["branches"]):
+            if taken := {lane: row[1:] for lane, row in lanes.items() if int(row[0].array) == i}:
+                results |= self.run(branch, taken, site)
+        return dict(sorted(results.items()))
+
+    def iterations(self, body: Any, site: Site) -> Callable[[Lanes, int], Lanes]:
+        """Runs a loop's body: compiled while the observer accepts that, else step by step."""
+        compiled = jax.jit(jaxpr_as_fun(body)) if self.can_compile(site) else None
+        last = None
+
+        def iterate(lanes: Lanes, number: int) -> Lanes:
+            nonlocal last
+            row = None
+            if compiled is not None:
+                row = self.observer.accept(lanes[0], compiled(*(v.array for v in lanes[0])), last)
+            turn = Site(site.eqn, site.parent, f"{site.name} iteration {number}")
+            results = self.run(body, lanes, turn) if row is None else {0: row}
+            last = (lanes[0], results[0]) if compiled is not None else None
+            return results
+
+        return iterate
+
+    def scan(self, lanes: Lanes, site: Site) -> Lanes:
+        params = site.eqn.params
+        fixed, carried = scan_counts(params)
+        carry = {lane: row[fixed : fixed + carried] for lane, row in lanes.items()}
+        iterate, steps = self.iterations(params["jaxpr"], site), range(params["length"])
+        collected: dict[int, list[Row]] = {lane: [[] for _ in steps] for lane in lanes}
+        for i in reversed(steps) if params["reverse"] else steps:
+            inputs = {
+                lane: row[:fixed]
+                + carry[lane]
+                + [_lanes.index(x, i) for x in row[fixed + carried :]]
+                for lane, row in lanes.items()
+            }
+            for lane, row in iterate(inputs, i).items():
+                carry[lane], collected[lane][i] = row[:carried], row[carried:]
+        empty = [
+            Value(np.zeros(v.aval.shape, v.aval.dtype))
+            for v in site.eqn.outvars[carried:]
+            if not steps
+        ]
+        return {
+            lane: carry[lane] + ([_lanes.stack(c) for c in zip(*rows, strict=True)] or empty)
+            for lane, rows in collected.items()
+        }
+
+    def while_loop(self, lanes: Lanes, site: Site) -> Lanes:
+        params = site.eqn.params
+        split = params["cond_nconsts"]
+        start = split + params["body_nconsts"]
+        carry = {lane: row[start:] for lane, row in lanes.items()}
+        iterate, running, number = self.iterations(params["body_jaxpr"], site), list(lanes), 0
+        while True:
+            inputs = {lane: lanes[lane][:split] + carry[lane] for lane in running}
+            tests = self.run(params["cond_jaxpr"], inputs, site)
+            running = [lane for lane in running if np.any(tests[lane][0].array)]
+            if not running:
+                return carry
+            inputs = {lane: lanes[lane][split:start] + carry[lane] for lane in running}
+            for lane, row in iterate(inputs, number).items():
+                go = np.asarray(tests[lane][0].array)  # under vmap, one answer for each example
+                carry[lane] = [
+                    _lanes.choose(go, *pair) for pair in zip(row, carry[lane], strict=True)
+                ]
+            number += 1
+
+    def shard_map(self, lanes: Lanes, site: Site) -> Lanes:
+        params, grid = site.eqn.params, Grid(site.eqn.params)
+        pairs = list(zip(lanes[0], params["in_specs"], strict=True))
+        inputs = {lane: [grid.block(*pair, lane) for pair in pairs] for lane in range(grid.size)}
+        results = _Interpreter(self.observer, grid).run(params["jaxpr"], inputs, site)
+        columns = zip(*results.values(), strict=True)
+        return {0: [grid.whole(*pair) for pair in zip(columns, params["out_specs"], strict=True)]}
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def _body(eqn: Any) -> Any:
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def _is_local(eqn: Any) -> bool:
+    """Whether an equation, with all that is inside it, can be compiled for one device."""
+    if eqn.primitive.name in _PLACEMENTS or eqn.primitive.name == "shard_map":
+        return False
+    if any(not v.aval.sharding.mesh.empty for v in eqn.outvars if hasattr(v.aval, "sharding")):
+        return False
+    return all(_is_local(e) for inner in jaxprs_in_params(eqn.params) for e in inner.eqns)
+
+
+def _bind(eqn: Any, *arrays: Any) -> list[Any]:
+    params = {k: _without_mesh(k, v) for k, v in eqn.params.items()}
+    result = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def _without_mesh(name: str, value: Any) -> Any:
+    return None if name in ("sharding", "out_sharding") else value

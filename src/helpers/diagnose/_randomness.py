@@ -1,0 +1,195 @@
+"""check_randomness: draws that repeat from step to step, and keys that are used twice."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+from helpers.diagnose._captures import frozen_draw
+from helpers.diagnose._interpreter import Row, interpret
+from helpers.diagnose._lanes import Value
+from helpers.diagnose._report import Finding, Report, counted, not_checked
+from helpers.diagnose._sites import Site
+from helpers.diagnose._steps import Step, need_step, state_in, to_host
+from helpers.diagnose._tracing import UNTRACEABLE, Program, trace, walk, why_untraceable
+
+_STEPS = 3
+_DRAWS = ("random_bits", "random_gamma")
+_FROM_BATCH = 1  # the mark on a value that depends on the batch
+_SAMPLERS = re.compile(r"jax[/\\]_src[/\\]random")
+
+
+class _Use(NamedTuple):
+    key: bytes
+    site: Site
+    call: Site  # the call of jax.random that it belongs to
+    from_batch: bool
+    after_gradient: bool
+
+
+def check_randomness(step: Step, state: Any, *batch: Any) -> Report:
+    """Run three steps, and compare the key behind every random draw with all the others."""
+    need_step(step, state, batch)
+    try:
+        program = trace(step, (state, *batch))
+        state_in(program.result_shapes(), state)
+        frozen = frozen_draw(step, (state, *batch))
+        steps = _record(step, state, batch) if _has_draws(program.jaxpr) else [[]]
+    except UNTRACEABLE as error:
+        return not_checked("check_randomness", why_untraceable(error))
+    except NotImplementedError as error:
+        return not_checked("check_randomness", f"an operation cannot be run on its own: {error}")
+
+    findings = list(dict.fromkeys([*frozen, *_repeated(steps), *_reused(steps[0])]))
+    draws = [use for use in steps[0] if use.site.name in _DRAWS]
+    notes = []
+    if any(use.from_batch for use in draws):
+        notes.append("A key comes from the batch: it is the caller who must renew it at each step.")
+    if findings:
+        summary = "random numbers repeat"
+    elif draws:
+        summary = f"no draw repeats in {_STEPS} steps ({counted(len(draws), 'draw')} a step)"
+    else:
+        summary = "the step draws no random numbers"
+    return Report("check_randomness", summary, findings, notes=notes, facts={"draws": len(draws)})
+
+
+def _has_draws(jaxpr: Any, names: tuple[str, ...] = _DRAWS) -> bool:
+    return any(site.name in names for site in walk(jaxpr))
+
+
+def _record(step: Step, state: Any, batch: tuple[Any, ...]) -> list[list[_Use]]:
+    steps = []
+    for _ in range(_STEPS):
+        program, recorder = trace(step, (state, *batch)), _Recorder()
+        outputs = interpret(program, _batch_marks(program, state), recorder)
+        steps.append(recorder.uses)
+        new = state_in(program.rebuild([value.array for value in outputs]), state)
+        state = _placed_like(new, state)
+    return steps
+
+
+def _batch_marks(program: Program, state: Any) -> list[int | None]:
+    first = len(jax.tree.leaves(state))
+    return [_FROM_BATCH if position >= first else None for position in program.positions]
+
+
+def _placed_like(new: Any, old: Any) -> Any:
+    """The interpreter's results are on one device, and the step may demand a sharding."""
+    if jax.tree.structure(new) != jax.tree.structure(old):
+        return new
+
+    def place(leaf: Any, like: Any) -> Any:
+        return jax.device_put(leaf, like.sharding) if getattr(like, "committed", False) else leaf
+
+    return jax.tree.map(place, new, old)
+
+
+class _Recorder:
+    """An observer for the interpreter, which notes each key that is drawn from or split."""
+
+    def __init__(self) -> None:
+        self.uses: list[_Use] = []
+        self.after_gradient = False
+
+    def constant(self, array: Any, site: Site) -> Value:
+        return Value(array)
+
+    def apply(self, operation: Callable[..., list[Any]], inputs: Row, site: Site) -> Row:
+        # The backward pass draws a forward mask again, to save storing it.
+        backward = "transpose(" in site.scopes()
+        self.after_gradient |= backward
+        if site.name in (*_DRAWS, "random_split") and not backward:
+            data, from_batch = to_host(inputs[0].array), inputs[0].mark is not None
+            self.uses += [
+                _Use(key.tobytes(), site, _sampler_call(site), from_batch, self.after_gradient)
+                for key in data.reshape(-1, data.shape[-1])
+            ]
+        return self.accept(inputs, operation(*(value.array for value in inputs)), None)
+
+    def may_skip(self, site: Site) -> bool:
+        names = (*_DRAWS, "random_split")
+        return not any(_has_draws(inner, names) for inner in jaxprs_in_params(site.eqn.params))
+
+    def accept(self, inputs: Row, outputs: list[Any], last: Any) -> Row:
+        marked = any(value.mark is not None and np.any(value.mark) for value in inputs)
+        return [Value(array, _FROM_BATCH if marked else None) for array in outputs]
+
+    def unused(self, value: Value, site: Site) -> None:
+        """An unread result says nothing about keys."""
+
+
+def _sampler_call(site: Site) -> Site:
+    """Samplers such as poisson use a key twice and keep one result, which is their affair."""
+    call = site
+    for outer in site.outwards():
+        traceback = outer.eqn.source_info.traceback
+        codes = traceback.raw_frames()[0] if traceback else []
+        if any(_SAMPLERS.search(code.co_filename) for code in codes):
+            call = outer
+    return call
+
+
+def _in_module(site: Site) -> str:
+    return f" in module {site.module()}" if site.module() else ""
+
+
+def _repeated(steps: list[list[_Use]]) -> list[Finding]:
+    findings, earlier = [], set()
+    for uses in steps:
+        draws = [use for use in uses if use.site.name in _DRAWS and not use.from_batch]
+        for use in draws:
+            if use.key in earlier:
+                message = f"The draw{_in_module(use.site)} gives the numbers of an earlier step."
+                fix = (
+                    "Make a new key for each step: jax.random.fold_in(key, state.step), "
+                    "or split the key and return one half in the new state."
+                )
+                findings.append(Finding("repeated-draw", use.site.where(), message, fix))
+        earlier |= {use.key for use in draws}
+    return findings
+
+
+def _device(site: Site) -> str:
+    return site.turn if site.turn.startswith("device") else ""
+
+
+def _reused(uses: list[_Use]) -> list[Finding]:
+    findings = []
+    earlier: dict[bytes, list[_Use]] = {}
+    for use in uses:
+        twins = earlier.setdefault(use.key, [])
+        clash = next((twin for twin in twins if _clashes(twin, use)), None)
+        twins.append(use)
+        if clash is None:
+            continue
+        fix = "Split the key, and use each part once: first, second = jax.random.split(key)."
+        if _device(clash.site) != _device(use.site):
+            message = "gives every device the same numbers."
+            fix = "Fold in the device: jax.random.fold_in(key, jax.lax.axis_index(axis_name))."
+        elif clash.site.line() == use.site.line() and clash.site.module() == use.site.module():
+            message = "uses one key more than once in a step, so the numbers are the same."
+        else:
+            verb = "drawn from" if clash.site.name in _DRAWS else "split"
+            message = f"uses a key that was already {verb}{_in_module(clash.site)} at "
+            message += clash.site.where()
+        subject = "The draw" if use.site.name in _DRAWS else "The split"
+        message = f"{subject}{_in_module(use.site)} {message}"
+        findings.append(Finding("reused-key", use.site.where(), message, fix))
+    return findings
+
+
+def _clashes(first: _Use, second: _Use) -> bool:
+    draws = [use.site.name in _DRAWS for use in (first, second)]
+    if _device(first.site) != _device(second.site):
+        # Noise added to an update has to be the same everywhere, or the replicas would drift.
+        return all(draws) and not second.after_gradient and first.site.eqn is second.site.eqn
+    inside_one_call = first.site is not second.site and _same_call(first.call, second.call)
+    return any(draws) and not inside_one_call
+
+
+def _same_call(first: Site, second: Site) -> bool:
+    return first.eqn is second.eqn and first.parent is second.parent

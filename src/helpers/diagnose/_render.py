@@ -1,0 +1,85 @@
+"""A report as plain text and as HTML."""
+
+import textwrap
+from html import escape
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from helpers.diagnose._report import Report
+
+_SHOWN = 4  # findings that share a kind and a fix; the rest are counted
+
+# No text or background colour is set, so both follow the notebook's theme.
+_CELL = (
+    "text-align:left;vertical-align:top;padding:4px 16px 4px 0;max-width:none;"
+    "white-space:normal;line-height:1.45;border-top:1px solid rgba(128,128,128,.3)"
+)
+_CODE = "font-family:var(--jp-code-font-family,monospace);overflow-wrap:anywhere"
+
+
+def _groups(report: "Report") -> list[tuple[list[tuple[str, str]], str]]:
+    """(where, message) rows under the fix that they share."""
+    groups: dict[tuple[str, str], list[tuple[str, str]]] = {}
+    for finding in report.findings:
+        kind = "" if report._show_all else finding.kind
+        groups.setdefault((kind, finding.fix), []).append((finding.where, finding.message))
+    for rows in groups.values():
+        if len(rows) > _SHOWN + 1 and not report._show_all:
+            rows[_SHOWN:] = [("...", f"and {len(rows) - _SHOWN} more, listed in .findings")]
+    return [(rows, fix) for (_, fix), rows in groups.items()]
+
+
+def _remarks(report: "Report") -> list[tuple[str, str]]:
+    skipped = [("Not checked", reason) for reason in report.skipped]
+    return skipped + [("Note", note) for note in report.notes]
+
+
+def _wrap(text: str, indent: int) -> str:
+    first, rest = " " * indent, " " * (indent + 2)
+    return textwrap.fill(
+        text,
+        96,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def as_text(report: "Report") -> str:
+    lines = [_wrap(f"{report.check}: {report.summary}", 0)]
+    for rows, fix in _groups(report):
+        for where, message in rows:
+            together = f"  {where}  {message}"
+            lines += [together] if len(together) <= 96 else [f"  {where}", _wrap(message, 4)]
+        lines.append(_wrap(f"Fix: {fix}", 4))
+    width = max((len(amount) for amount, _ in report._rows), default=0)
+    lines += [f"  {amount:>{width}}  {owner}" for amount, owner in report._rows]
+    lines += [_wrap(f"{label}: {text}", 2) for label, text in _remarks(report)]
+    return "\n".join(lines)
+
+
+def _row(left: str, right: str, left_style: str = "", right_style: str = "") -> str:
+    return (
+        f'<tr style="background:none"><td style="{_CELL};{left_style}">{escape(left)}</td>'
+        f'<td style="{_CELL};{right_style}">{escape(right)}</td></tr>'
+    )
+
+
+def as_html(report: "Report") -> str:
+    label = "font-weight:600;white-space:nowrap"
+    rows = []
+    for group, fix in _groups(report):
+        rows += [_row(where, message, f"{_CODE};width:34%") for where, message in group]
+        rows.append(_row("Fix", fix, label))
+    rows += [_row(amount, owner, "white-space:nowrap", _CODE) for amount, owner in report._rows]
+    rows += [_row(name, text, label) for name, text in _remarks(report)]
+    colour = "#D55E00" if report.findings else "#E69F00" if report.skipped else "#009E73"
+    table = '<table style="margin:6px 0 0;table-layout:auto;font-size:inherit">\n{}\n</table>'
+    # The two classes stop MathJax from reading a pair of dollar signs in a name as a formula.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore" style="border-left:4px solid {colour};'
+        f'padding:2px 12px;max-width:62em"><b>{escape(report.check)}</b>: {escape(report.summary)}'
+        + (table.format("\n".join(rows)) if rows else "")
+        + "</div>"
+    )

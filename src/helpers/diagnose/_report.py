@@ -1,0 +1,69 @@
+"""What every diagnostic returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from helpers.diagnose import _render
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault. `kind` is a fixed word to test for; `where` is a source line or a leaf's path."""
+
+    kind: str
+    where: str
+    message: str
+    fix: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The result of a check: plain text from `str()`, and a table in a notebook.
+
+    `skipped` says what could not be checked, and why. `facts` holds what was measured.
+    """
+
+    check: str
+    summary: str
+    findings: list[Finding] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    _rows: Sequence[tuple[str, str]] = ()  # measurements to show: (amount, what it belongs to)
+    _show_all: bool = False
+
+    @property
+    def ok(self) -> bool:
+        """Whether the check ran in full and found nothing."""
+        return not self.findings and not self.skipped
+
+    def raise_if_failed(self) -> None:
+        """Raise AssertionError with the report's text, unless it is `ok`."""
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def __bool__(self) -> bool:
+        return self.ok  # or `assert check(...)` could never fail
+
+    def __repr__(self) -> str:
+        return _render.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return _render.as_html(self)
+
+
+def not_checked(check: str, reason: str) -> Report:
+    return Report(check, "could not run", skipped=[reason])
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def size_text(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"

@@ -1,0 +1,68 @@
+"""Read a checkpoint's layout, from a msgpack file or from Orbax's metadata."""
+
+import os
+import re
+from typing import Any
+
+import jax
+from etils import epath
+from flax import serialization
+
+
+def read_layout(path: Any) -> dict[str, Any]:
+    """The trees at `path`, by where each was found. Their leaves have a shape and a dtype."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"path must name a msgpack file or an Orbax directory; got {type(path).__name__}"
+        )
+    name = os.fspath(path)
+    start = epath.Path(name if "://" in name else os.path.abspath(os.path.expanduser(name)))
+    if not start.exists():
+        raise FileNotFoundError(f"there is no checkpoint at {name}: the path does not exist")
+    found = _checkpoints(start, depth=3)
+    if not found:
+        raise ValueError(f"{name} holds no finished Orbax checkpoint and no numbered msgpack file")
+    return {
+        str(item)[len(str(start)) + 1 :]: _orbax(item) if item.is_dir() else _msgpack(item)
+        for item in found
+    }
+
+
+def _checkpoints(path: epath.Path, depth: int) -> list[epath.Path]:
+    """The checkpoint at `path`, or the items of the latest step below it."""
+    if not path.is_dir() or (path / "_METADATA").exists():
+        return [path]
+    children = sorted(child for child in path.iterdir() if "checkpoint-tmp" not in child.name)
+    numbered = {
+        int(number[1]): child
+        for child in children
+        if (number := re.fullmatch(r"(?:[a-z]+[_-])?(\d+)(?:\.msgpack)?", child.name))
+    }
+    below = [numbered[max(numbered)]] if numbered else [c for c in children if c.is_dir()]
+    return [item for child in below if depth for item in _checkpoints(child, depth - 1)]
+
+
+def _msgpack(path: epath.Path) -> Any:
+    try:
+        return serialization.msgpack_restore(path.read_bytes())
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is not a Flax msgpack file, or it is cut short") from error
+
+
+def _orbax(path: epath.Path) -> Any:
+    import orbax.checkpoint as ocp  # slow to import, and only this check needs it
+
+    def describe(leaf: Any) -> Any:
+        if isinstance(leaf, ocp.metadata.StringMetadata):
+            return ""
+        if isinstance(leaf, ocp.metadata.ScalarMetadata) and leaf.dtype is not None:
+            return leaf.dtype.type(0).item()  # saved from a Python number, which has no width
+        return leaf
+
+    handler = ocp.PyTreeCheckpointHandler()
+    try:
+        return jax.tree.map(describe, handler.metadata(path).tree)
+    except (ValueError, KeyError, OSError) as error:
+        raise ValueError(f"the Orbax checkpoint at {path} is damaged: {error}") from error
+    finally:
+        handler.close()

@@ -1,0 +1,83 @@
+"""Where an equation came from: source line, Flax module, pass, iteration and device."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from helpers._source import describe_line, is_user_file
+
+Line = tuple[str, int]  # file and number
+
+
+@dataclass(slots=True)
+class Site:
+    """An equation, the one that encloses it, and which run of that one this is."""
+
+    eqn: Any
+    parent: "Site | None" = None
+    turn: str = ""  # such as "scan iteration 3" or "device 1"
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    def outwards(self) -> Iterator["Site"]:
+        site: Site | None = self
+        while site is not None:
+            yield site
+            site = site.parent
+
+    def frames(self) -> Iterator[tuple[CodeType, int]]:
+        """(code, instruction) from the innermost call out. A traceback ends at its jaxpr's edge."""
+        for site in self.outwards():
+            if (traceback := site.eqn.source_info.traceback) is not None:
+                yield from zip(*traceback.raw_frames(), strict=True)
+
+    def line(self) -> Line | None:
+        """The innermost line that is the user's, not a library's."""
+        return next((_line(*f) for f in self.frames() if is_user_file(f[0].co_filename)), None)
+
+    def caller(self) -> Line | None:
+        """The user's line that called the function of `line()` directly, if one did."""
+        frames = self.frames()
+        next((f for f in frames if is_user_file(f[0].co_filename)), None)
+        outer = next(frames, None)
+        line = _line(*outer) if outer and is_user_file(outer[0].co_filename) else None
+        return None if line == self.line() else line
+
+    def where(self) -> str:
+        return describe(self.line())
+
+    def scopes(self) -> str:
+        """JAX's name stack, such as "transpose(jvp(MLP))/hidden"."""
+        return "/".join(reversed([str(s.eqn.source_info.name_stack) for s in self.outwards()]))
+
+    def module(self) -> str:
+        names = re.sub(r"\w+\(|\)", "", self.scopes()).split("/")
+        names = [n for n in names if n and "->" not in n and n not in _JAX_SCOPES]
+        # A rule that runs in the backward pass repeats the path down to itself.
+        again = max((i for i, name in enumerate(names) if name == names[0]), default=0)
+        return "/".join(names[again:])
+
+    def is_recomputed(self) -> bool:
+        return "rematted_computation" in self.scopes()
+
+    def is_backward(self) -> bool:
+        return "transpose(" in self.scopes() and not self.is_recomputed()
+
+    def turns(self) -> list[str]:
+        return [site.turn for site in self.outwards() if site.turn][::-1]
+
+
+_JAX_SCOPES = ("rematted_computation", "checkpoint", "shard_map")
+
+
+def describe(line: Line | None) -> str:
+    return describe_line(*line) if line else "library code"
+
+
+def _line(code: CodeType, instruction: int) -> Line:
+    number = next((n for start, end, n in code.co_lines() if start <= instruction < end), None)
+    return code.co_filename, number or code.co_firstlineno

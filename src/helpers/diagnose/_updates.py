@@ -1,0 +1,127 @@
+"""compare_updates: does a parallel step move the weights as one device does?"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from helpers._trees import is_key, leaves_by_path, shape_of
+from helpers.diagnose._report import Finding, Report, counted, not_checked
+from helpers.diagnose._steps import is_float, is_numeric, need_positive, need_values, widened
+
+_SUM_FIX = (
+    "Gradients are summed where they should be averaged. Under pmap, pmean the gradient. "
+    "Under shard_map, which sums gradients itself, pmean the loss."
+)
+_MEAN_FIX = "Something is averaged twice, or divided by the number of devices after a pmean."
+_OTHER_FIX = (
+    "Check that both steps see the same examples and that a pmean is there. If devices hold "
+    "unequal counts, psum the total and the count, then divide: a mean of means is biased."
+)
+
+
+class _Update(NamedTuple):
+    expected: np.ndarray
+    actual: np.ndarray
+    noise: float  # what rounding the weights can account for
+
+    def error(self, factor: float = 1.0) -> float:
+        return _rms(self.actual - factor * self.expected)
+
+    def fits(self, factor: float, rtol: float) -> bool:
+        allowed = rtol * abs(factor) * _rms(self.expected) + self.noise * max(1, abs(factor))
+        return self.error(factor) <= allowed
+
+
+def compare_updates(before: Any, expected: Any, actual: Any, *, rtol: float = 1e-3) -> Report:
+    """Compare `actual - before` with `expected - before`, leaf by leaf.
+
+    Weights barely move in a step, so they look alike even when the update is wrong. `actual` may
+    keep pmap's device axis. Use SGD for this: Adam hides a wrong scale.
+    """
+    need_positive(rtol, "rtol", "times the update's size")
+    updates = _updates({"before": before, "expected": expected, "actual": actual})
+    if not any(u.expected.any() or u.actual.any() for u in updates.values()):
+        return not_checked(
+            "compare_updates", "neither step changed anything, so agreeing proves nothing"
+        )
+    wrong = {path: update for path, update in updates.items() if not update.fits(1.0, rtol)}
+    total = counted(len(updates), "leaf", "leaves")
+    if not wrong:
+        return Report("compare_updates", f"the updates agree in {total}")
+
+    factors = {path: _factor([update], rtol) for path, update in wrong.items()}
+    shared = _factor(list(wrong.values()), rtol)
+    findings = [
+        _finding(path, u, factors[path] if shared is None else shared) for path, u in wrong.items()
+    ]
+    if shared is None:
+        return Report("compare_updates", f"the update differs in {len(wrong)} of {total}", findings)
+    summary = f"the update is {shared:.3g}x the expected one in {len(wrong)} of {total}"
+    return Report("compare_updates", summary, findings, facts={"factor": shared})
+
+
+def _rms(array: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.abs(array) ** 2)))
+
+
+def _updates(trees: dict[str, Any]) -> dict[str, _Update]:
+    leaves = {}
+    for name, tree in trees.items():
+        need_values(tree, name)
+        leaves[name] = {
+            p: x for p, x in leaves_by_path(tree).items() if is_numeric(x) and not is_key(x)
+        }
+        if odd := leaves[name].keys() ^ leaves["before"].keys():
+            raise ValueError(
+                f"{name} must have the same leaves as before; {min(odd)!r} is in one only"
+            )
+    updates = {}
+    for path, start in leaves["before"].items():
+        one, many = leaves["expected"][path], leaves["actual"][path]
+        if shape_of(one) != shape_of(start) or shape_of(start) not in (
+            shape_of(many),
+            shape_of(many)[1:],
+        ):
+            raise ValueError(
+                f"{path or 'the array'} must have one shape, with a device axis at most in "
+                f"actual; got {shape_of(start)}, {shape_of(one)} and {shape_of(many)}"
+            )
+        if is_float(start) and np.size(start):
+            noise = max(float(jnp.finfo(jnp.result_type(x)).eps) for x in (one, many)) * _rms(
+                widened(one)
+            )
+            got = widened(many) - widened(start)
+            updates[path] = _Update(
+                np.broadcast_to(widened(one) - widened(start), got.shape), got, noise
+            )
+    if not updates:
+        raise TypeError("before must be a pytree with floating-point arrays; it has none")
+    # A gradient that is 0 in theory is rounding error in practice, on the scale of the others.
+    floor = 1e-6 * max(_rms(update.expected) for update in updates.values())
+    return {path: u._replace(noise=u.noise + floor) for path, u in updates.items()}
+
+
+def _factor(updates: list[_Update], rtol: float) -> float | None:
+    """The one number that turns every expected update into the actual one, if there is one."""
+    power = sum(np.vdot(u.expected, u.expected).real for u in updates)
+    if not power:
+        return None
+    factor = float(sum(np.vdot(u.expected, u.actual).real for u in updates) / power)
+    return factor if all(update.fits(factor, rtol) for update in updates) else None
+
+
+def _finding(path: str, update: _Update, factor: float | None) -> Finding:
+    where = path or "the array"
+    if factor is None:
+        size = _rms(update.expected)
+        message = "Moved, and should not have."
+        if size:
+            message = f"Off by {update.error() / size:.1%} of the update, by no one factor."
+        return Finding("different-update", where, message, _OTHER_FIX)
+    fix = _OTHER_FIX
+    if factor > 1.5 and abs(factor - round(factor)) < 0.01:
+        fix = _SUM_FIX
+    elif 0 < factor < 0.75 and abs(1 / factor - round(1 / factor)) < 0.01:
+        fix = _MEAN_FIX
+    return Finding("scaled-update", where, f"Moved {factor:.3g}x as far as expected.", fix)
