@@ -1,0 +1,51 @@
+"""Solutions for lesson 9, Slow compiles."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from helpers import exercises
+
+
+# 9.1. The sums of all prefixes are one cumulative sum, and the prefix at position i has i + 1
+# values. A scan that carries the sum would do as well.
+def running_mean(x):
+    return jnp.cumsum(x) / jnp.arange(1, len(x) + 1)
+
+
+exercises.check("09.1", running_mean)
+
+
+# 9.2. The limit on padding is a ratio, so the buckets should grow by a ratio. Each is 1.5 times
+# the last, and 15 of them reach 4,096. Steps of 8, which the short sequences need, would make 511.
+def bucket(length):
+    size = 16
+    while size < length:
+        size = math.floor(1.5 * size)
+    return size
+
+
+exercises.check("09.2", bucket)
+
+
+# 9.3. There were two causes. The step was a new function in each epoch, so define it once and pass
+# the rate as data. The last batch was a new shape, so pad it, and average over the real rows only.
+# NumPy does the padding: jnp.pad would compile a small program of its own for each shape.
+def fit(losses, w, x, y, rates):
+    @jax.jit
+    def step(w, x, y, real, rate):
+        return w - rate * jax.grad(lambda w: losses(w, x, y).mean(where=real))(w)
+
+    extra = -len(x) % 32
+    real = np.arange(len(x) + extra) < len(x)
+    x, y = np.pad(x, ((0, extra), (0, 0))), np.pad(y, (0, extra))
+    for rate in rates:
+        for start in range(0, len(x), 32):
+            rows = slice(start, start + 32)
+            w = step(w, x[rows], y[rows], real[rows], rate)
+    return w
+
+
+exercises.check("09.3", fit)
