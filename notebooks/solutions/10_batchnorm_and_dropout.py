@@ -1,0 +1,59 @@
+"""Solutions to the exercises of lesson 10."""
+
+import flax.linen as nn
+import jax
+import optax
+
+from helpers import exercises
+
+
+# 10.1. Two arguments turn round. Flax's momentum weighs the old average, where PyTorch's weighs
+# the batch, and Flax's flag says when to use the average, which is when you are not training.
+def port_batch_norm(eps, momentum, training):
+    return nn.BatchNorm(use_running_average=not training, momentum=1 - momentum, epsilon=eps)
+
+
+exercises.check("10.1", port_batch_norm)
+
+
+# 10.2. `apply` never changes `variables`: the new statistics are in its second result. And
+# splitting a key that never changes gives the same key at every step. Folding in the step mends
+# that, and so would storing the other half of the split in the new state.
+@jax.jit
+def step_to_mend(state, images, labels):
+    key = jax.random.fold_in(state.key, state.step)
+
+    def loss_fn(params):
+        variables = {"params": params, "batch_stats": state.batch_stats}
+        logits, changed = state.apply_fn(
+            variables, images, train=True, mutable=["batch_stats"], rngs={"dropout": key}
+        )
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+        return loss, changed["batch_stats"]
+
+    (loss, batch_stats), grads = jax.value_and_grad(loss_fn, has_aux=True)(state.params)
+    return state.apply_gradients(grads=grads, batch_stats=batch_stats), loss
+
+
+exercises.check("10.2", step_to_mend)
+
+
+# 10.3. A backbone can change in two ways, and each needs its own remedy: evaluation mode for the
+# statistics, and stop_gradient after its last layer for the parameters. Weight decay moves even
+# a parameter whose gradient is zero, so with AdamW you still need lesson 3's partition.
+class Classifier(nn.Module):
+    frozen: bool = False
+
+    @nn.compact
+    def __call__(self, x, train=False):
+        x = nn.Dense(16, name="backbone")(x)
+        fixed = self.frozen or not train
+        x = nn.relu(nn.BatchNorm(use_running_average=fixed, name="backbone_norm")(x))
+        if self.frozen:
+            x = jax.lax.stop_gradient(x)
+        x = nn.BatchNorm(use_running_average=not train, name="head_norm")(x)
+        x = nn.Dropout(0.5, deterministic=not train)(x)
+        return nn.Dense(3, name="head")(x)
+
+
+exercises.check("10.3", Classifier)

@@ -1,0 +1,149 @@
+"""Checks for lesson 10: BatchNorm and dropout."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+
+from helpers.exercises._grading import Hint
+from helpers.exercises._probes import trees_close, trees_equal
+from helpers.training._stateful import create_stateful_state, stateful_train_step
+
+
+def _inputs(seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).normal(2, 1.5, size=(32, 6)).astype(np.float32)
+
+
+def _check_port(port: Callable[..., Any]) -> None:
+    x, ones = _inputs(), np.ones(6, np.float32)
+    variables = {
+        "params": {"scale": 2 * ones, "bias": ones},
+        "batch_stats": {"mean": -ones, "var": 3 * ones},
+    }
+    for eps, momentum, training in [(1e-5, 0.25, True), (1e-5, 0.25, False), (0.5, 0.05, True)]:
+        layer = port(eps, momentum, training)
+        if not isinstance(layer, nn.Module):
+            raise Hint("Return the Linen layer itself. The check will apply it.")
+        y, changed = layer.apply(variables, x, mutable=["batch_stats"])
+        running_mean = changed["batch_stats"]["mean"]
+        if np.array_equal(running_mean, -ones) == training:
+            raise Hint(
+                f"With training={training} the layer is in the other mode. "
+                "When should it use the running average?"
+            )
+        if training and not np.allclose(running_mean, momentum * (x.mean(0) + 1) - 1, atol=1e-4):
+            raise Hint(
+                f"PyTorch's running mean moves {momentum:.0%} of the way to the batch's mean, and "
+                "yours does not. Which term does each library multiply by its momentum?"
+            )
+        mean, var = (x.mean(0), x.var(0)) if training else (-1, 3)
+        if not np.allclose(y, 2 * (x - mean) / np.sqrt(var + eps) + 1, atol=1e-3):
+            raise Hint(
+                f"The outputs differ from PyTorch's with eps={eps}. Does it reach the layer?"
+            )
+
+
+class _Probe(nn.Module):
+    dropout: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        x = nn.BatchNorm(use_running_average=not train, momentum=0.5)(x)
+        return nn.Dense(3)(nn.Dropout(self.dropout, deterministic=not train)(x))
+
+
+def _check_step(step: Callable[..., Any]) -> None:
+    x, labels = _inputs(), np.arange(32, dtype=np.int32) % 3
+
+    # Without dropout there is one right result, however the step derives its keys.
+    state = expected = create_stateful_state(_Probe(0.0), optax.sgd(0.1), x)
+    for seed in (1, 2):
+        with jax.default_matmul_precision("highest"):
+            previous, (state, _) = state, step(state, _inputs(seed), labels)
+            expected, _ = stateful_train_step(expected, _inputs(seed), labels)
+        if trees_equal(state.batch_stats, previous.batch_stats):
+            raise Hint("The statistics that come out of the step are those that went in.")
+        if not trees_close(state.batch_stats, expected.batch_stats, atol=1e-5):
+            raise Hint("The new statistics are not what one forward pass on this batch returns.")
+        if not trees_close(state.params, expected.params, atol=1e-5):
+            raise Hint("The parameters no longer take one optimizer step on the training loss.")
+
+    # With the weights held still and one batch, only a new mask can change the loss.
+    start = create_stateful_state(_Probe(0.5), optax.sgd(0.0), x)
+
+    def losses(state: Any) -> list[float]:
+        seen = []
+        for _ in range(4):
+            state, loss = step(state, x, labels)
+            seen.append(float(loss))
+        return seen
+
+    first = losses(start)
+    if len(set(first)) < len(first):
+        raise Hint("Dropout repeats its mask. What does the key depend on that changes each step?")
+    if losses(start) != first:
+        raise Hint("The same state gave other masks on a second run, so a run cannot be resumed.")
+    if losses(start.replace(key=jax.random.key(99))) == first:
+        raise Hint("The masks ignore `state.key`, so runs with different seeds would share them.")
+
+
+class _Classifier(nn.Module):
+    """The exercise's model, with the backbone's mode apart from the head's."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool, train_backbone: bool) -> jax.Array:
+        x = nn.Dense(16, name="backbone")(x)
+        x = nn.relu(nn.BatchNorm(use_running_average=not train_backbone, name="backbone_norm")(x))
+        x = nn.BatchNorm(use_running_average=not train, name="head_norm")(x)
+        return nn.Dense(3, name="head")(nn.Dropout(0.5, deterministic=not train)(x))
+
+
+def _observe(model: nn.Module, variables: Any, *modes: bool) -> tuple[Any, Any, Any]:
+    """The logits, the new statistics and the gradients of one pass."""
+
+    def loss_fn(params: Any) -> tuple[jax.Array, Any]:
+        logits, changed = model.apply(
+            {**variables, "params": params},
+            _inputs(1),
+            *modes,
+            mutable=["batch_stats"],
+            rngs={"dropout": jax.random.key(1)},
+        )
+        return (logits**2).mean(), (logits, changed["batch_stats"])
+
+    with jax.default_matmul_precision("highest"):
+        grads, (logits, statistics) = jax.jit(jax.grad(loss_fn, has_aux=True))(variables["params"])
+    return logits, statistics, grads
+
+
+def _check_frozen_backbone(classifier: Callable[..., nn.Module]) -> None:
+    reference = _Classifier()
+    variables = jax.jit(lambda key: reference.init(key, _inputs(), False, False))(jax.random.key(0))
+    stored = variables["batch_stats"]
+
+    logits, statistics, grads = _observe(classifier(frozen=True), variables, True)
+    if not trees_equal(statistics["backbone_norm"], stored["backbone_norm"]):
+        raise Hint("The frozen backbone still updates its running statistics.")
+    if trees_equal(statistics["head_norm"], stored["head_norm"]):
+        raise Hint("The head's BatchNorm has stopped training too. Only the backbone is frozen.")
+    expected_logits, _, expected_grads = _observe(reference, variables, True, False)
+    if not trees_close(logits, expected_logits, atol=1e-4):
+        raise Hint("The frozen model's training outputs are wrong. Is dropout still on?")
+    for name in ("backbone", "backbone_norm"):
+        if any(np.any(leaf) for leaf in jax.tree.leaves(grads[name])):
+            raise Hint(f"The gradient still reaches the parameters of `{name}`.")
+    if not all(trees_close(grads[n], expected_grads[n], atol=1e-4) for n in ("head_norm", "head")):
+        raise Hint("The gradient is cut off too late: part of the head does not get it.")
+
+    for frozen, train in [(False, True), (False, False), (True, False)]:
+        expected = _observe(reference, variables, train, train)
+        found = _observe(classifier(frozen=frozen), variables, train)
+        compared = slice(2 if frozen else 3)  # a frozen model's gradients differ, rightly
+        if not trees_close(found[compared], expected[compared], atol=1e-4):
+            raise Hint(f"With frozen={frozen} and train={train} the model must behave as before.")
+
+
+CHECKS = {"10.1": _check_port, "10.2": _check_step, "10.3": _check_frozen_backbone}

@@ -1,0 +1,101 @@
+"""Lesson 10's code against the package's, and the claims that its cells cannot show."""
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+import pytest
+
+from helpers import exercises, models, runtime
+from helpers.training._stateful import create_stateful_state, stateful_train_step
+
+RANDOM = np.random.default_rng(0)
+IMAGES = RANDOM.random((8, 8, 8, 1), np.float32)
+LABELS = np.arange(8, dtype=np.int32)
+FEATURES = RANDOM.normal(5, 2, (6, 16, 3)).astype(np.float32)
+
+
+def assert_close(first, second):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), first, second)
+
+
+class DropoutOnly(nn.Module):
+    @nn.compact
+    def __call__(self, images, train=False):
+        x = images.reshape(len(images), -1)
+        return nn.Dense(10)(nn.Dropout(0.5, deterministic=not train)(x))
+
+
+def test_the_lesson_and_the_package_train_alike(lesson_code):
+    names = "CNN", "StatefulTrainState", "create_stateful_state", "update", "stateful_train_step"
+    lesson = lesson_code("10", *names)
+    written = lesson["create_stateful_state"](lesson["CNN"](), optax.sgd(0.1), IMAGES, seed=3)
+    packaged = create_stateful_state(models.CNN(), optax.sgd(0.1), IMAGES, seed=3)
+    for _ in range(3):
+        written, written_metrics = lesson["stateful_train_step"](written, IMAGES, LABELS)
+        packaged, metrics = stateful_train_step(packaged, IMAGES, LABELS)
+        assert_close(written_metrics, metrics)
+    assert_close((written.params, written.batch_stats), (packaged.params, packaged.batch_stats))
+    assert np.all(packaged.batch_stats["bn2"]["mean"])
+
+
+def test_a_model_with_dropout_alone_gets_a_new_mask_at_each_step():
+    state, losses = create_stateful_state(DropoutOnly(), optax.sgd(0.0), IMAGES), set()
+    for _ in range(3):
+        state, metrics = stateful_train_step(state, IMAGES, LABELS)
+        losses.add(float(metrics["loss"]))
+    assert len(losses) == 3
+    assert state.batch_stats == {}
+
+
+def test_the_cnn_with_an_axis_name_equals_one_device():
+    variables = jax.jit(models.CNN().init)(jax.random.key(0), IMAGES)
+
+    def forward(axis_name):
+        model = models.CNN(dropout=0.0, axis_name=axis_name)
+        return lambda images: model.apply(variables, images, True, mutable=["batch_stats"])
+
+    parallel = jax.pmap(forward("devices"), "devices", devices=runtime.several_devices()[:2])
+    with jax.default_matmul_precision("highest"):
+        logits, statistics = jax.jit(forward(None))(IMAGES)
+        halves, copies = jax.device_get(parallel(IMAGES.reshape(2, 4, 8, 8, 1)))
+    assert_close(halves.reshape(8, 10), logits)
+    assert_close(copies, jax.tree.map(lambda leaf: np.stack([leaf, leaf]), statistics))
+
+
+def test_the_step_exercise_accepts_a_key_that_is_split_and_stored(capsys):
+    def step(state, images, labels):
+        kept, used = jax.random.split(state.key)
+        new, metrics = stateful_train_step(state.replace(key=used, step=0), images, labels)
+        return new.replace(key=kept, step=state.step + 1), metrics["loss"]
+
+    exercises.check("10.2", step)
+    assert capsys.readouterr().out == "Exercise 10.2: solved.\n"
+
+
+def test_pytorchs_default_momentum_is_flaxs_point_nine():
+    torch = pytest.importorskip("torch")
+    theirs, ours = torch.nn.BatchNorm1d(3), nn.BatchNorm(use_running_average=False, momentum=0.9)
+    assert theirs.momentum == 0.1
+
+    variables = ours.init(jax.random.key(0), FEATURES[0])
+    for x in FEATURES:
+        y, changed = ours.apply(variables, x, mutable=["batch_stats"])
+        variables |= changed
+        with torch.no_grad():  # which, as the lesson says, does not stop the statistics
+            assert_close(y, theirs(torch.from_numpy(x)).numpy())
+    assert_close(variables["batch_stats"]["mean"], theirs.running_mean.numpy())
+
+    # What the batches added to the initial variance of 1 is larger by n / (n - 1) in PyTorch.
+    initial, n = 0.9 ** len(FEATURES), FEATURES.shape[1]
+    added = variables["batch_stats"]["var"] - initial
+    assert_close(initial + added * n / (n - 1), theirs.running_var.numpy())
+
+
+def test_pytorch_needs_eval_to_freeze_statistics():
+    torch = pytest.importorskip("torch")
+    layer, x = torch.nn.BatchNorm1d(3).requires_grad_(False), torch.from_numpy(FEATURES[0])
+    layer.eval()(x)
+    assert not layer.running_mean.any()
+    layer.train()(x)
+    assert layer.running_mean.all()
