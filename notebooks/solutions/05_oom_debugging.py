@@ -1,0 +1,49 @@
+"""Solutions to the exercises of lesson 5."""
+
+import jax
+import jax.numpy as jnp
+
+from helpers import exercises
+
+
+# 5.1. Gradients have the parameters' shapes and dtypes. What the optimizer keeps depends on the
+# optimizer, so ask it: eval_shape traces tx.init and returns shapes, without creating an array.
+def fixed_bytes(shapes, tx):
+    leaves = jax.tree.leaves([shapes, shapes, jax.eval_shape(tx.init, shapes)])
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+
+
+exercises.check("05.1", fixed_bytes)
+
+
+# 5.2. A mean of means gives an example more weight when its piece is mostly padding, and a piece
+# of pure padding gives 0 / 0. Add up sums instead, and divide once by the whole batch's count.
+def masked_grad(losses, params, inputs, mask, pieces):
+    def piece_loss(params, inputs, mask):
+        return (losses(params, inputs) * mask).sum()
+
+    def add_one(total, piece):
+        return jax.tree.map(jnp.add, total, jax.grad(piece_loss)(params, *piece)), None
+
+    split = [x.reshape(pieces, -1, *x.shape[1:]) for x in (inputs, mask)]
+    total, _ = jax.lax.scan(add_one, jax.tree.map(jnp.zeros_like, params), split)
+    return jax.tree.map(lambda leaf: leaf / mask.sum(), total)
+
+
+exercises.check("05.2", masked_grad)
+
+
+# 5.3. A checkpoint around the whole loop only postpones the cost: the backward pass runs the loop
+# again and keeps every wide layer then. Around one time step, it keeps the narrow hidden state
+# of each step, and one wide layer at a time.
+def sequence_loss(params, sequence):
+    @jax.checkpoint
+    def advance(hidden, x):
+        wide = jnp.tanh((hidden + x) @ params["up"])
+        return wide @ params["down"], None
+
+    hidden, _ = jax.lax.scan(advance, jnp.zeros_like(sequence[0]), sequence)
+    return (hidden**2).mean()
+
+
+exercises.check("05.3", sequence_loss)

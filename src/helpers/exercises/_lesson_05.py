@@ -1,0 +1,128 @@
+"""Checks for lesson 5, on memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from helpers.exercises._grading import Hint
+from helpers.exercises._probes import trees_close
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _run_on_cpu(fn: Callable[..., Any], *args: Any) -> tuple[Any, int]:
+    """The result and the temporaries. On the CPU, so that one threshold holds on every machine."""
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        compiled: Any = jax.jit(fn).lower(*args).compile()
+        return jax.device_get(compiled(*args)), compiled.memory_analysis().temp_size_in_bytes
+
+
+def _two_layers(rng: np.random.Generator, narrow: int, wide: int) -> dict[str, np.ndarray]:
+    return {
+        "up": rng.normal(0, narrow**-0.5, (narrow, wide)).astype(np.float32),
+        "down": rng.normal(0, wide**-0.5, (wide, narrow)).astype(np.float32),
+    }
+
+
+def _refusing_arrays(tx: optax.GradientTransformation) -> optax.GradientTransformation:
+    def init(params: Any) -> Any:
+        if not all(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
+            raise Hint(
+                "calling tx.init directly creates the optimizer's arrays. The lesson got the "
+                "shapes of a convolutional network's parameters without creating them."
+            )
+        return tx.init(params)
+
+    return optax.GradientTransformation(init, tx.update)
+
+
+def _check_fixed_bytes(fixed_bytes: Callable[..., Any]) -> None:
+    cases = [
+        (jnp.float32, optax.adam(1e-3), "add up three trees, in bytes rather than elements."),
+        (jnp.float32, optax.sgd(0.1), "plain SGD keeps no averages. Ask tx what it keeps."),
+        (jnp.bfloat16, optax.sgd(0.1, 0.9), "not every dtype takes 4 bytes."),
+    ]
+    for dtype, tx, advice in cases:
+        shapes = {
+            "layer": {"kernel": jax.ShapeDtypeStruct((300, 70), dtype)},
+            "scale": jax.ShapeDtypeStruct((70,), jnp.float32),
+        }
+        weights, optimizer = _bytes(shapes), _bytes(jax.eval_shape(tx.init, shapes))
+        got, wanted = fixed_bytes(shapes, _refusing_arrays(tx)), 2 * weights + optimizer
+        if got is None or np.ndim(got) != 0:
+            raise Hint("return one number, the total in bytes.")
+        if abs(got - wanted) <= 16:  # a step counter may be left out
+            continue
+        if abs(got - weights - optimizer) <= 16:
+            advice = "one copy of the parameters' size is missing. Did you count the gradients?"
+        raise Hint(f"got {got:,} bytes where {wanted:,} are needed: {advice}")
+
+
+def _check_masked_grad(masked_grad: Callable[..., Any]) -> None:
+    rng, count, pieces = np.random.default_rng(52), 1024, 16
+    params, inputs = _two_layers(rng, 8, 256), rng.normal(size=(count, 8)).astype(np.float32)
+
+    def losses(params: Any, inputs: Any) -> jax.Array:
+        return ((jnp.tanh(inputs @ params["up"]) @ params["down"] - inputs) ** 2).mean(-1)
+
+    @jax.grad
+    def whole(params: Any, inputs: Any, mask: Any) -> jax.Array:
+        return (losses(params, inputs) * mask).sum() / mask.sum()
+
+    def answer(params: Any, inputs: Any, mask: Any) -> Any:
+        return masked_grad(losses, params, inputs, mask, pieces)
+
+    uneven = (rng.random(count) < np.linspace(1, 0.2, count)).astype(np.float32)
+    padded_end = uneven * (np.arange(count) < 800)
+    for mask in (uneven, padded_end):
+        wanted, whole_bytes = _run_on_cpu(whole, params, inputs, mask)
+        got, used = _run_on_cpu(answer, params, inputs, mask)
+        if jax.tree.structure(got) != jax.tree.structure(wanted):
+            raise Hint("return the gradient alone, a pytree like params.")
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(got)):
+            raise Hint("a piece that holds only padding gives NaN. What is it divided by?")
+        if trees_close(jax.tree.map(lambda leaf: leaf * pieces, got), wanted):
+            raise Hint(f"the gradient is {pieces} times too small: it is averaged twice.")
+        if not trees_close(got, wanted):
+            raise Hint(
+                "the gradient differs from the whole batch's. Every real example should have the "
+                "same weight, however many others share its piece."
+            )
+        if used > whole_bytes / 3:
+            raise Hint(
+                f"the gradient is right, but takes {used:,} bytes of temporaries against the whole "
+                f"batch's {whole_bytes:,}. Finish one piece's gradient before the next one starts."
+            )
+
+
+def _sequence_loss(params: Any, sequence: Any) -> jax.Array:
+    def advance(hidden: jax.Array, x: jax.Array) -> tuple[jax.Array, None]:
+        return jnp.tanh((hidden + x) @ params["up"]) @ params["down"], None
+
+    return (jax.lax.scan(advance, jnp.zeros_like(sequence[0]), sequence)[0] ** 2).mean()
+
+
+def _check_sequence_loss(sequence_loss: Callable[..., Any]) -> None:
+    rng = np.random.default_rng(53)
+    params = _two_layers(rng, 8, 256)
+    sequence = rng.normal(0, 0.3, (48, 32, 8)).astype(np.float32)
+    (loss, grads), before = _run_on_cpu(jax.value_and_grad(_sequence_loss), params, sequence)
+    (got_loss, got_grads), after = _run_on_cpu(jax.value_and_grad(sequence_loss), params, sequence)
+    if not trees_close(got_loss, loss):
+        raise Hint("the loss has changed. The network must still read the whole sequence.")
+    if not trees_close(got_grads, grads, rtol=1e-3, atol=1e-5):
+        raise Hint("the loss is right but the gradient has changed. It must reach every time step.")
+    if after > before / 4:
+        raise Hint(
+            "the backward pass still holds the wide layer of every time step at once. Whatever "
+            "a checkpoint wraps is recomputed in one go, so how much should it wrap?"
+        )
+
+
+CHECKS = {"05.1": _check_fixed_bytes, "05.2": _check_masked_grad, "05.3": _check_sequence_loss}
