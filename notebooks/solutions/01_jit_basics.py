@@ -1,0 +1,45 @@
+"""Solutions to the exercises of lesson 1, jit basics."""
+
+import jax
+import jax.numpy as jnp
+
+from helpers import exercises
+
+
+# Exercise 1.1. grad gives the gradient of one example, and vmap repeats that along the batch.
+# in_axes has an entry for each argument: None shares params, and 0 maps over the first axis.
+def gradient_per_example(loss_fn, params, xs, ys):
+    return jax.vmap(jax.grad(loss_fn), in_axes=(None, 0, 0))(params, xs, ys)
+
+
+exercises.check("01.1", gradient_per_example)
+
+
+# Exercise 1.2. Blanking out the unwanted readings keeps the shape fixed. The blanks must not count
+# in the mean, so we divide by the number kept. With none kept the total is 0, and dividing it by 1
+# gives the answer we want with no branch.
+def mean_within(readings, limit):
+    keep = jnp.abs(readings) <= limit
+    return jnp.where(keep, readings, 0).sum() / jnp.maximum(keep.sum(), 1)
+
+
+exercises.check("01.2", mean_within)
+
+
+# Exercise 1.3. NumPy's noise and the step size were both read once, while tracing, and recorded as
+# constants. Both become arguments. Each step needs a key of its own, or the noise still repeats.
+# step_size is only multiplied, never branched on, so it need not be static.
+@jax.jit
+def move(positions, key, step_size):
+    return positions + step_size * jax.random.normal(key, positions.shape)
+
+
+def random_walk(key, steps, step_size):
+    positions, path = jnp.zeros(100), []
+    for step_key in jax.random.split(key, steps):
+        positions = move(positions, step_key, step_size)
+        path.append(positions)
+    return jnp.stack(path)
+
+
+exercises.check("01.3", random_walk)

@@ -1,0 +1,65 @@
+"""Solutions to the exercises of lesson 2, The TrainState loop."""
+
+import jax
+import numpy as np
+import optax
+
+from helpers import exercises
+
+
+# Exercise 2.1. Add up the examples' losses and divide once, at the end. Averaging each batch's mean
+# would give the examples of a short last batch more weight than the others.
+@jax.jit
+def summed_loss(state, images, labels):
+    logits = state.apply_fn({"params": state.params}, images)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).sum()
+
+
+def mean_loss(state, images, labels, batch_size):
+    total = 0.0
+    for first in range(0, len(images), batch_size):
+        rows = slice(first, first + batch_size)
+        total += summed_loss(state, images[rows], labels[rows])
+    return float(total) / len(images)
+
+
+exercises.check("02.1", mean_loss)
+
+
+# Exercise 2.2. Despite its name, decay_steps is the length of the whole schedule, warm-up included.
+# Clipping comes first in the chain, so that it sees the gradient and not the finished update.
+def warmup_optimizer(peak, warmup, steps):
+    schedule = optax.warmup_cosine_decay_schedule(
+        init_value=0.0, peak_value=peak, warmup_steps=warmup, decay_steps=steps
+    )
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(schedule))
+
+
+exercises.check("02.2", warmup_optimizer)
+
+
+# Exercise 2.3. The four bugs:
+# 1. The new state was thrown away, as if the step changed the old one in place.
+# 2. The images were shuffled and the labels were not.
+# 3. The loss was given probabilities, though it applies softmax itself.
+# 4. The generator was seeded anew in each epoch, so every epoch had the same order.
+@jax.jit
+def ported_step(state, images, labels):
+    def loss_fn(params):
+        logits = state.apply_fn({"params": params}, images)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    return state.apply_gradients(grads=jax.grad(loss_fn)(state.params))
+
+
+def ported_loop(state, images, labels, batch_size, epochs):
+    generator = np.random.default_rng(0)
+    for _ in range(epochs):
+        order = generator.permutation(len(images))
+        for first in range(0, len(images) - batch_size + 1, batch_size):
+            rows = order[first : first + batch_size]
+            state = ported_step(state, images[rows], labels[rows])
+    return state
+
+
+exercises.check("02.3", ported_loop)

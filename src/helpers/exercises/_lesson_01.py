@@ -1,0 +1,123 @@
+"""Checks for lesson 01: grad with vmap, code that can be traced, and pure functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from helpers.exercises._grading import Hint
+from helpers.exercises._probes import count_compiles, trees_close
+
+_WALKERS = 100
+
+
+def _gradient_per_example(answer: Callable[..., Any]) -> None:
+    calls = []
+
+    def loss_fn(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:
+        calls.append(None)
+        if (jnp.shape(x), jnp.shape(y), jnp.shape(params["w"])) != ((3,), (), (3,)):
+            raise Hint("loss_fn takes all of params, but one x and one y. It was given a batch.")
+        return (jnp.sum(params["w"] * x) + params["b"] - y) ** 2
+
+    random = np.random.default_rng(0)
+    w, xs, ys = (random.normal(size=shape).astype(np.float32) for shape in (3, (7, 3), 7))
+    params = {"w": jnp.asarray(w), "b": jnp.float32(0.5)}
+    try:
+        found = answer(loss_fn, params, jnp.asarray(xs), jnp.asarray(ys))
+    except ValueError as error:
+        if "vmap" not in str(error):
+            raise
+        raise Hint(
+            "vmap could not map over those arguments. Every example shares the same params, so "
+            "tell vmap which arguments have a batch axis and which do not."
+        ) from error
+
+    twice_error = 2 * (xs @ w + 0.5 - ys)
+    expected = {"w": twice_error[:, None] * xs, "b": twice_error}
+    if jax.tree.structure(found) != jax.tree.structure(expected):
+        raise Hint("The result should be a pytree like params, holding gradients and nothing else.")
+    if np.shape(found["w"]) == w.shape:
+        raise Hint("That is one gradient for the whole batch. Keep the examples apart.")
+    if not trees_close(found, expected, atol=1e-4):
+        raise Hint("Row i of each leaf should be the gradient of loss_fn(params, xs[i], ys[i]).")
+    if len(calls) >= len(xs):
+        raise Hint("The values are right, but loss_fn ran once for each example. Lose the loop.")
+
+
+def _mean_within(answer: Callable[..., Any]) -> None:
+    readings = np.array([0.5, -7.0, 2.0, 0.0, -1.0, 40.0, 1.25], np.float32)
+    compiled = jax.jit(answer)
+
+    def gives(expected: float, values: np.ndarray, limit: float) -> bool:
+        try:
+            return trees_close(compiled(values, limit), expected)
+        except jax.errors.NonConcreteBooleanIndexError:
+            raise Hint(
+                "Indexing with a mask makes an array whose length depends on the data. "
+                "Under jit, every array has to keep a fixed shape."
+            ) from None
+        except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
+            raise Hint(
+                "Something still needs a value while tracing: an if, max(), float() or a "
+                "NumPy function. Let jax.numpy make that decision."
+            ) from None
+
+    kept = readings[np.abs(readings) <= 3]
+    if gives(kept.sum() / len(readings), readings, 3.0):
+        raise Hint("The readings you blanked out still count in the number you divide by.")
+    if not all(gives(readings[np.abs(readings) <= x].mean(), readings, x) for x in (3.0, 2.0, 9.0)):
+        raise Hint(
+            "The mean is wrong. Keep every reading from -limit to limit, both ends and 0 included."
+        )
+    if not gives(0.0, readings + 100, 3.0):
+        raise Hint("With no reading inside the limit the answer should be 0. What is 0 / 0?")
+
+
+def _random_walk(answer: Callable[..., Any]) -> None:
+    steps, (key, other_key) = 12, jax.random.split(jax.random.key(7))
+
+    def moves(key: jax.Array, step_size: float) -> np.ndarray:
+        path = np.asarray(answer(key, steps, step_size))
+        if path.shape != (steps, _WALKERS):
+            raise Hint(
+                f"For {steps} steps the shape should be {steps, _WALKERS}: got {path.shape}."
+            )
+        return np.diff(path, axis=0, prepend=0)
+
+    def any_row_repeats(rows: np.ndarray) -> bool:
+        gaps = np.abs(rows[:, None] - rows[None]).max(axis=-1)
+        return bool((gaps[np.triu_indices(len(rows), 1)] < 1e-4 * np.abs(rows).max() + 1e-9).any())
+
+    small = moves(key, 0.5)
+    if any_row_repeats(small):
+        raise Hint(
+            "The particles repeat the same move from step to step. When is the noise drawn, and "
+            "what would make it differ at the next call?"
+        )
+    if any_row_repeats(small.T):
+        raise Hint("The particles move together. Each needs a draw of its own.")
+    if not np.allclose(moves(key, 0.5), small, atol=1e-5):
+        raise Hint("The same key gave two different walks. All the noise should come from the key.")
+    if np.allclose(moves(other_key, 0.5), small, atol=1e-5):
+        raise Hint("Another key gave the same walk. Where does your noise come from?")
+
+    # A size that no earlier check has used, or a static one would be found compiled already.
+    size = np.random.default_rng().uniform(3, 4)
+    with count_compiles() as compiles:
+        large = moves(key, size)
+    if np.allclose(large, small, atol=1e-5):
+        raise Hint("A new step_size changed nothing. When does the compiled function read it?")
+    for found, wanted in ((small, 0.5), (large, size)):
+        if abs(found.std() / wanted - 1) > 0.15 or abs(found.mean() / wanted) > 0.15:
+            raise Hint("Each move should have a mean of 0 and a standard deviation of step_size.")
+    if compiles:
+        raise Hint(
+            "The walk is right, but a new step_size compiled again. Is it static, or is the "
+            "jitted function made anew in each call?"
+        )
+
+
+CHECKS = {"01.1": _gradient_per_example, "01.2": _mean_within, "01.3": _random_walk}

@@ -1,0 +1,141 @@
+"""Checks for lesson 02: evaluation in batches, an Optax chain, and a whole training loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax.training.train_state import TrainState
+
+from helpers.exercises._grading import Hint
+from helpers.exercises._probes import trees_close
+
+_CLASSES = 5
+
+
+def _linear(variables: Any, images: Any) -> jax.Array:
+    if "params" not in variables:
+        raise Hint('apply_fn wants the parameters wrapped, as {"params": ...}.')
+    return jnp.matmul(images, variables["params"]["kernel"], precision="highest")
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    return np.exp(logits) / np.exp(logits).sum(axis=-1, keepdims=True)
+
+
+def _mean_loss(answer: Callable[..., Any]) -> None:
+    random = np.random.default_rng(0)
+    images, kernel = (random.normal(size=s).astype(np.float32) for s in ((23, 4), (4, _CLASSES)))
+    labels = random.integers(_CLASSES, size=23, dtype=np.int32)
+    losses = -np.log(_softmax(images @ kernel)[np.arange(23), labels])
+
+    def apply_fn(variables: Any, batch: Any) -> jax.Array:
+        if np.ndim(batch) == 2 and len(batch) > 10:
+            raise Hint(f"With a batch_size of 10, the model was given {len(batch)} examples.")
+        return _linear(variables, batch)
+
+    params = {"kernel": jnp.asarray(kernel)}
+    state = TrainState.create(apply_fn=apply_fn, params=params, tx=optax.identity())
+    found = answer(state, images, labels, 10)
+    if trees_close(found, losses[:20].mean()):
+        raise Hint("The examples in the last, short batch were left out.")
+    if trees_close(found, np.mean([part.mean() for part in np.split(losses, [10, 20])])):
+        raise Hint(
+            "That is the mean of the batches' means, which gives a short batch too much say."
+        )
+    if not trees_close(found, losses.mean()):
+        raise Hint(
+            "The result should be one number: the cross-entropy, averaged over the examples."
+        )
+    if not trees_close(answer(state, images[:3], labels[:3], 10), losses[:3].mean()):
+        raise Hint("The result is wrong when there are fewer examples than batch_size.")
+
+
+def _update_lengths(tx: optax.GradientTransformation, length: float, steps: int) -> np.ndarray:
+    """How far each step moves downhill, for a gradient of this length spread over two leaves."""
+    grads = {"a": jnp.float32(0.6 * length), "b": jnp.float32(-0.8 * length)}
+    update, state, found = jax.jit(tx.update), tx.init(grads), []
+    for _ in range(steps + 1):
+        updates, state = update(grads, state, grads)
+        found.append(0.8 * float(updates["b"]) - 0.6 * float(updates["a"]))
+    return np.array(found)
+
+
+def _warmup_optimizer(answer: Callable[..., Any]) -> None:
+    for peak, warmup, steps in ((0.2, 4, 14), (0.05, 3, 9)):
+        tx = answer(peak, warmup, steps)
+        if not (hasattr(tx, "init") and hasattr(tx, "update")):
+            raise Hint("Return an optimizer, with init and update. A schedule is only part of one.")
+        rates = _update_lengths(tx, 0.5, steps) / 0.5
+        rising = np.linspace(0, peak, warmup + 1)
+        falling = peak * (1 + np.cos(np.linspace(0, np.pi, steps - warmup + 1))) / 2
+        if not trees_close(rates[: warmup + 1], rising):
+            raise Hint(
+                f"With plain SGD the rate should rise from 0 at step 0 to {peak} at step {warmup}. "
+                f"A small gradient met rates of {rates[0]:.3g} and {rates[warmup]:.3g}."
+            )
+        if not trees_close(rates[warmup:], falling):
+            raise Hint(
+                f"The warm-up is right, but the rate should then follow a cosine to 0 at step "
+                f"{steps}. Check whether your schedule's length includes the warm-up."
+            )
+        spiked = _update_lengths(tx, 50.0, steps)
+        if trees_close(spiked, np.minimum(50 * rates, 1), atol=1e-4):
+            raise Hint("You clip the finished update. It is the gradient that should be clipped.")
+        if not trees_close(spiked, rates):
+            raise Hint("A gradient with a global norm of 50 should act like one with a norm of 1.")
+
+
+def _recorder(steps: int) -> optax.GradientTransformation:
+    """An optimizer that moves nothing, and keeps every gradient it is given."""
+
+    def init(params: Any) -> Any:
+        return jnp.int32(0), jnp.zeros((steps, *params["kernel"].shape))
+
+    def update(grads: Any, state: Any, params: Any = None) -> Any:
+        count, log = state
+        return jax.tree.map(jnp.zeros_like, grads), (count + 1, log.at[count].set(grads["kernel"]))
+
+    return optax.GradientTransformation(init, update)
+
+
+def _ported_loop(answer: Callable[..., Any]) -> None:
+    count, batch_size, epochs = 35, 8, 2
+    steps = epochs * (count // batch_size)
+    # Example i lights input i alone, so row i of a gradient tells whether it was in the batch,
+    # and is negative only at the label that it was paired with.
+    images, labels = np.eye(count, dtype=np.float32), np.arange(count, dtype=np.int32) % _CLASSES
+    kernel = np.random.default_rng(0).normal(0, 0.3, (count, _CLASSES)).astype(np.float32)
+    params = {"kernel": jnp.asarray(kernel)}
+    start = TrainState.create(apply_fn=_linear, params=params, tx=_recorder(steps))
+    state = answer(start, images.copy(), labels.copy(), batch_size, epochs)
+
+    if not isinstance(state, TrainState):
+        raise Hint("Return the trained TrainState, and nothing else.")
+    if state.step == 0:
+        raise Hint("The state that came back has taken no step. Where does each new state go?")
+    if state.step != steps:
+        raise Hint(
+            f"{epochs} epochs of {count} examples in full batches of {batch_size} make {steps} "
+            f"steps, and the state has taken {state.step}."
+        )
+    grads = np.asarray(state.opt_state[1])
+    present = np.abs(grads).sum(axis=-1) > 0
+    by_epoch = present.reshape(epochs, -1, count)
+    if (present.sum(axis=1) != batch_size).any() or by_epoch.sum(axis=1).max() > 1:
+        raise Hint("Each batch should be full, and no example should come twice in an epoch.")
+    if (grads.argmin(axis=-1) != labels)[present].any():
+        raise Hint("Some images are trained towards the label of another image.")
+    expected = present[..., None] * (_softmax(kernel) - np.eye(_CLASSES)[labels]) / batch_size
+    if not trees_close(grads, expected, atol=1e-5):
+        raise Hint(
+            "The gradient is not that of the mean cross-entropy. What does Optax's loss expect "
+            "to be given, and how are the examples' losses combined?"
+        )
+    if (by_epoch[0] == by_epoch[1]).all():
+        raise Hint("Every epoch has the same batches, and so leaves out the same examples.")
+
+
+CHECKS = {"02.1": _mean_loss, "02.2": _warmup_optimizer, "02.3": _ported_loop}

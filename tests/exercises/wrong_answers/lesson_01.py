@@ -1,0 +1,54 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def maps_over_params_too(loss_fn, params, xs, ys):
+    return jax.vmap(jax.grad(loss_fn))(params, xs, ys)
+
+
+def gradient_of_the_mean(loss_fn, params, xs, ys):
+    return jax.grad(lambda p: jax.vmap(loss_fn, (None, 0, 0))(p, xs, ys).mean())(params)
+
+
+def loops(loss_fn, params, xs, ys):
+    grads = [jax.grad(loss_fn)(params, x, y) for x, y in zip(xs, ys, strict=True)]
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *grads)
+
+
+def total(readings, limit):
+    return jnp.where(jnp.abs(readings) <= limit, readings, 0).sum()
+
+
+def count(readings, limit):
+    return (jnp.abs(readings) <= limit).sum()
+
+
+def walk(key, steps, step_size, width=100):
+    return jnp.cumsum(step_size * jax.random.normal(key, (steps, width)), axis=0)
+
+
+def stale_size(key, steps, step_size):
+    settings["step_size"] = step_size
+    return captured_walk(key, steps)
+
+
+settings = {}
+captured_walk = jax.jit(lambda key, n: walk(key, n, settings["step_size"]), static_argnums=1)
+
+WRONG = [
+    ("01.1", lambda f, params, xs, ys: jax.grad(f)(params, xs, ys), "It was given a batch"),
+    ("01.1", maps_over_params_too, "shares the same params"),
+    ("01.1", gradient_of_the_mean, "one gradient for the whole batch"),
+    ("01.1", loops, "Lose the loop"),
+    ("01.2", lambda x, limit: total(x, limit) / len(x), "still count"),
+    ("01.2", lambda x, limit: total(x, limit) / count(x, limit), "What is 0 / 0"),
+    ("01.2", lambda x, limit: total(x, limit) / max(count(x, limit), 1), "needs a value"),
+    ("01.2", lambda x, limit: jnp.mean(x, where=x <= limit), "The mean is wrong"),
+    ("01.3", lambda *args: walk(*args, width=1) + jnp.zeros(100), "move together"),
+    ("01.3", lambda _, n, size: np.random.normal(0, size, (n, 100)).cumsum(0), "two different"),
+    ("01.3", lambda _, *args: walk(jax.random.key(0), *args), "Another key gave the same"),
+    ("01.3", stale_size, "changed nothing"),
+    ("01.3", lambda key, n, size: walk(key, n, size**2), "standard deviation"),
+    ("01.3", jax.jit(walk, static_argnums=(1, 2)), "compiled again"),
+]
