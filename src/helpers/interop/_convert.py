@@ -1,0 +1,145 @@
+"""Convert between Linen's variables and a PyTorch state dict. Every entry must have a partner."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from helpers._trees import leaves_by_path, shape_of
+from helpers.interop._layout import kernel_from_torch, kernel_to_torch, torch_shape
+from helpers.interop._names import check_names, find, layer_of, torch_key
+from helpers.interop._tensors import to_numpy, to_tensor
+
+
+def from_torch(
+    source: Any,
+    like: Any,
+    *,
+    names: Mapping[str, str] | None = None,
+    flattened: Mapping[str, Sequence[int]] | None = None,
+) -> Any:
+    """Linen variables with the structure of `like`, and the values and dtypes of `source`.
+
+    `source` is a torch module or a state dict, of tensors or NumPy arrays. `like` is the result
+    of `model.init`, or `jax.eval_shape` of it. `names` gives the PyTorch name of each Flax layer
+    that is called something else, as in `{"encoder/conv": "features.0"}`. `flattened` gives the
+    feature map that a dense layer reads, as in `{"head": (height, width, channels)}`.
+    """
+    state, leaves, flattened = _state_dict(source), _leaves(like), flattened or {}
+    arrays = []
+    for path, key in _pair(leaves, state, names or {}, flattened).items():
+        array = to_numpy(state[key])
+        if array.dtype == np.float64 and jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
+            raise ValueError(
+                f"{key} is float64, which JAX would round to float32. "
+                "Call .float() on the PyTorch model, or turn on jax_enable_x64."
+            )
+        if _is_kernel(path, array):
+            array = kernel_from_torch(array, flattened.get(layer_of(path)))
+        arrays.append(jnp.asarray(array))
+    return jax.tree.unflatten(jax.tree.structure(like), arrays)
+
+
+def to_torch(
+    variables: Any,
+    like: Any,
+    *,
+    names: Mapping[str, str] | None = None,
+    flattened: Mapping[str, Sequence[int]] | None = None,
+) -> dict[str, Any]:
+    """A state dict with the keys of `like`, and the values and dtypes of Linen's `variables`.
+
+    `like` is a torch module or its state dict, and is not changed: give the result to
+    `load_state_dict`. Flax keeps no `num_batches_tracked`, so that is copied from `like`.
+    `names` and `flattened` are the same as for `from_torch`.
+    """
+    state, leaves, flattened = _state_dict(like), _leaves(variables), flattened or {}
+    arrays = {}
+    for path, key in _pair(leaves, state, names or {}, flattened).items():
+        if isinstance(leaves[path], jax.ShapeDtypeStruct):
+            raise TypeError(f"{path} has a shape but no values: it comes from jax.eval_shape")
+        array = np.asarray(leaves[path])
+        if _is_kernel(path, array):
+            array = kernel_to_torch(array, flattened.get(layer_of(path)))
+        arrays[key] = array
+    return {key: to_tensor(arrays[key] if key in arrays else to_numpy(state[key])) for key in state}
+
+
+def _state_dict(source: Any) -> Mapping[str, Any]:
+    state = source.state_dict() if hasattr(source, "state_dict") else source
+    if not isinstance(state, Mapping):
+        raise TypeError(f"expected a torch module or a state dict, got {type(source).__name__}")
+    others = [key for key, value in state.items() if not hasattr(value, "shape")]
+    if others:
+        raise TypeError(
+            f"a state dict holds only tensors, but {others} hold something else. "
+            "If this is a whole checkpoint, pass the entry that has the weights."
+        )
+    return state
+
+
+def _leaves(variables: Any) -> dict[str, Any]:
+    if not (isinstance(variables, Mapping) and {"params", "batch_stats"} & set(variables)):
+        got = list(variables) if isinstance(variables, Mapping) else type(variables).__name__
+        raise TypeError(f'expected Linen variables, such as {{"params": params}}, got {got}')
+    return leaves_by_path(variables)
+
+
+def _is_kernel(path: str, leaf: Any) -> bool:
+    return path.endswith("/kernel") and len(shape_of(leaf)) >= 2
+
+
+def _pair(
+    leaves: Mapping[str, Any],
+    state: Mapping[str, Any],
+    names: Mapping[str, str],
+    flattened: Mapping[str, Sequence[int]],
+) -> dict[str, str]:
+    """The state dict's key for each leaf's path, or one error that lists all that does not fit."""
+    check_names(names, [layer_of(path) for path in leaves])
+    _check_flattened(flattened, leaves)
+    owners: dict[str, str] = {}
+    problems = []
+    for path, leaf in leaves.items():
+        expected = torch_key(path, names)
+        key = find(expected, state)
+        if key is None:
+            problems.append(f"unmapped: {path} finds no {expected} in PyTorch")
+        elif key in owners:
+            problems.append(f"mapped twice: {owners[key]} and {path} both lead to {key}")
+        else:
+            owners[key] = path
+            shape = torch_shape(shape_of(leaf)) if _is_kernel(path, leaf) else shape_of(leaf)
+            if shape != (found := tuple(state[key].shape)):
+                problems.append(f"wrong shape: {path} needs {key} to be {shape}, not {found}")
+
+    for key in state:
+        # A BatchNorm's batch counter is the one entry that has no place in Flax.
+        if key not in owners and key.replace("num_batches_tracked", "running_mean") not in owners:
+            problems.append(f"left over: {key} has no leaf in Flax")
+    if problems:
+        raise ValueError("The Flax and PyTorch weights do not match.\n  " + "\n  ".join(problems))
+    return {path: key for key, path in owners.items()}
+
+
+def _check_flattened(flattened: Mapping[str, Sequence[int]], leaves: Mapping[str, Any]) -> None:
+    inputs = {
+        layer_of(path): leaf.shape[0]
+        for path, leaf in leaves.items()
+        if _is_kernel(path, leaf) and len(leaf.shape) == 2
+    }
+    for layer, feature_map in flattened.items():
+        if layer not in inputs:
+            raise ValueError(f"flattened names {layer!r}, but the dense layers are {list(inputs)}")
+        if np.ndim(feature_map) != 1 or min(feature_map, default=0) < 1:
+            raise ValueError(
+                f"flattened needs a shape such as (height, width, channels), got {feature_map!r}"
+            )
+        if math.prod(feature_map) != inputs[layer]:
+            raise ValueError(
+                f"{layer} has {inputs[layer]} inputs, but a feature map of shape "
+                f"{tuple(feature_map)} flattens to {math.prod(feature_map)}"
+            )
