@@ -33,7 +33,8 @@ class Dataset:
                 f"got {validation} and {test}"
             )
         # RandomState, unlike default_rng, promises the same order in every NumPy release.
-        order = np.random.RandomState(seed).permutation(len(self))
+        rng = np.random.RandomState(seed)
+        order = rng.permutation(len(self))
         shuffled, part = self.labels[order], np.zeros(len(self), int)
         for label in np.unique(shuffled):
             rows = np.flatnonzero(shuffled == label)
@@ -46,7 +47,8 @@ class Dataset:
                     f"out {held[0]} for validation and {held[1]} for testing, and train on the rest"
                 )
             part[rows[: sum(held)]] = np.repeat([1, 2], held)
-        return Splits(*(self.take(order[part == i]) for i in range(3)))
+        # Shuffle again, or the class that filled its share first would lead the training set.
+        return Splits(*(self.take(rng.permutation(order[part == i])) for i in range(3)))
 
 
 class Splits(NamedTuple):

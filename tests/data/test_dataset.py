@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+from helpers import data
+
+
+def numbered(counts):
+    labels = np.repeat(np.arange(len(counts)), counts)
+    return data.Dataset(np.arange(len(labels))[:, None], labels, tuple("abc"[: len(counts)]))
+
+
+def test_a_split_keeps_every_example_once_and_every_class_in_each_part():
+    whole = numbered([100, 20, 3])
+    parts = whole.split(validation=0.2, test=0.1, seed=1)
+    assert [np.bincount(p.labels).tolist() for p in parts] == [[70, 14, 1], [20, 4, 1], [10, 2, 1]]
+    assert sorted(np.concatenate([part.inputs[:, 0] for part in parts])) == list(range(123))
+    assert all((whole.labels[part.inputs[:, 0]] == part.labels).all() for part in parts)
+
+
+def test_the_start_of_a_split_is_a_fair_sample(digits):
+    assert np.bincount(digits.train.labels[:200], minlength=10).min() >= 10
+
+
+def test_the_seed_decides_the_split():
+    first, again, other = (numbered([50, 50]).split(seed=s).test.inputs for s in (1, 1, 2))
+    assert np.array_equal(first, again) and not np.array_equal(first, other)
+
+
+def test_a_split_that_cannot_be_made_says_why():
+    with pytest.raises(ValueError, match="class 'b' has 2 example"):
+        numbered([9, 2]).split()
+    with pytest.raises(ValueError, match="less than 1 together"):
+        numbered([9, 9]).split(validation=20)
+
+
+def test_batches_have_one_shape_and_a_new_order_each_epoch():
+    def epoch(number):
+        return np.stack([x[:, 0] for x, _ in data.batches(numbered([5, 6]), 4, epoch=number)])
+
+    assert epoch(0).shape == (2, 4) and len(np.unique(epoch(0))) == 8
+    assert np.array_equal(epoch(0), epoch(0)) and not np.array_equal(epoch(0), epoch(1))
+    with pytest.raises(ValueError, match="from 1 to the 11 examples"):
+        data.batches(numbered([5, 6]), 12)
