@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxpr_as_fun
 
 from helpers.diagnose._report import Finding, Report
 from helpers.diagnose._sites import Site
-from helpers.diagnose._steps import is_float, same, to_host
-from helpers.diagnose._tracing import CALLS, trace, trace_afresh
+from helpers.diagnose._steps import is_float, is_jitted, is_numeric, run, same, to_host, widened
+from helpers.diagnose._tracing import CALLS, Program, trace, trace_afresh, walk
 from helpers.diagnose._versions import opened
 
 _Change = tuple[Site, str]
@@ -17,7 +18,8 @@ _Change = tuple[Site, str]
 
 def check_captures(fn: Callable[..., Any], args: tuple[Any, ...]) -> Report:
     """Compare the program in jit's cache with what the same code traces to today."""
-    change = _first_change(trace(fn, args).jaxpr, trace_afresh(fn, args).jaxpr)
+    fresh = trace_afresh(fn, args)
+    change = _first_change(trace(fn, args).jaxpr, fresh.jaxpr) or _changed_in_place(fn, args, fresh)
     if change is None or frozen_draw(fn, args):  # check_randomness reports that one
         return Report("captured values", "none is stale")
     finding = Finding(
@@ -40,6 +42,28 @@ def frozen_draw(fn: Callable[..., Any], args: tuple[Any, ...]) -> list[Finding]:
     )
     fix = "Draw with jax.random from a key in the state, or make the value outside and pass it in."
     return [Finding("repeated-draw", change[0].where(), message, fix)]
+
+
+def _changed_in_place(fn: Any, args: tuple[Any, ...], fresh: Program) -> _Change | None:
+    """A cached jaxpr shares a NumPy array's memory, but the compiled code holds a copy of it."""
+    site = next((site for site in walk(fresh.jaxpr) if _reads_numpy_array(site)), None)
+    if site is None or not is_jitted(fn):
+        return None
+    old = filter(is_numeric, jax.tree.leaves(run(fn, *args)))
+    new = run(jax.jit(jaxpr_as_fun(fresh.jaxpr)), *fresh.inputs)
+    for a, b in zip(map(widened, old), map(widened, new), strict=True):
+        if np.linalg.norm(a - b) > 1e-4 * np.linalg.norm(b):
+            return site, "a NumPy array that it captured, such as this line's, was changed in place"
+    return None
+
+
+def _reads_numpy_array(site: Site) -> bool:
+    if site.parent is None or site.parent.name != "jit" or site.parent.line() == site.line():
+        return False  # outside any jit, or a library's own constant
+    jaxpr, consts = opened(site.parent.eqn.params["jaxpr"])
+    captured = dict(zip(jaxpr.constvars, consts, strict=True))
+    values = (a.val if isinstance(a, Literal) else captured.get(a) for a in site.eqn.invars)
+    return any(np.ndim(value) and not isinstance(value, jax.Array) for value in values)
 
 
 def _first_change(old: Any, new: Any) -> _Change | None:

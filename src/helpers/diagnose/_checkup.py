@@ -1,5 +1,7 @@
 """checkup: every check that applies to a training step, from one call."""
 
+import inspect
+import re
 import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,10 +18,12 @@ from helpers.diagnose._replicas import check_replicas, device_count
 from helpers.diagnose._report import Finding, Report, counted
 from helpers.diagnose._signature import changes, signature
 from helpers.diagnose._size import program_size
-from helpers.diagnose._steps import Step, advance, need_step, run, state_in
-from helpers.diagnose._tracing import UNTRACEABLE, trace
+from helpers.diagnose._steps import Step, advance, is_jitted, need_step, run, state_in
+from helpers.diagnose._tracing import UNTRACEABLE, trace, trace_afresh
 
 _STEPS = 3
+_UNTRACED = "everything else, until the step traces cleanly"
+_LEAK_FIX = "Return new values from the step. Do not store them in attributes, lists or globals."
 _TYPE_FIX = (
     "Create the state with the shapes and dtypes that the step returns, or cast back at the end "
     "of the step. As it is, jit compiles again and lax.scan refuses the step."
@@ -34,10 +38,11 @@ def checkup(step: Step, state: Any, *batch: Any, frozen: str | Iterable[str] = (
     need_step(step, state, batch)
     patterns, args = checked_patterns(frozen), (state, *batch)
     try:
+        if leak := _leak(step, args):
+            return Report("checkup", "the step stores a traced value", [leak], [_UNTRACED])
         after = state_in(trace(step, args).result_shapes(), state)
     except (*UNTRACEABLE, jax.errors.UnexpectedTracerError) as error:
-        skipped = ["everything else, until the step can be traced"]
-        return Report("checkup", "JAX cannot trace the step", [_tracer_finding(error)], skipped)
+        return Report("checkup", "JAX cannot trace the step", [_tracer_finding(error)], [_UNTRACED])
 
     checks: dict[str, Callable[[], Report | None]] = {
         "finite values": lambda: _check_finite(step, state, batch),
@@ -53,8 +58,6 @@ def checkup(step: Step, state: Any, *batch: Any, frozen: str | Iterable[str] = (
     for name, check in checks.items():
         try:
             report = check()
-        except jax.errors.UnexpectedTracerError as error:
-            report = Report(name, "the step stores a traced value", [_tracer_finding(error)])
         except Exception as error:  # one check's trouble must not cost the others' findings
             first = str(error).strip().partition("\n")[0]
             report = Report(name, "", skipped=[f"{type(error).__name__}: {first}"])
@@ -102,13 +105,31 @@ def _check_devices(step: Step, state: Any, batch: tuple[Any, ...]) -> Report | N
     return None if report.skipped else report  # a fully sharded state has no replicas
 
 
+def _leak(step: Step, args: tuple[Any, ...]) -> Finding | None:
+    """Ask JAX's leak checker. A step that is not jitted may store what it likes."""
+    if not is_jitted(step):
+        return None
+    try:
+        with jax.checking_leaks():
+            trace_afresh(step, args)
+    except Exception as error:
+        if not str(error).startswith("Leaked"):  # it has no type of its own
+            raise
+        holder = re.search(r"is referred to by (?:<(\w+) \d+>)?(\S*)", str(error))
+        kept = f" in {holder[1] or ''}{holder[2]}" if holder else ""
+        message = f"It keeps a traced value{kept}, which is useless once the step has returned."
+        code = getattr(inspect.unwrap(step), "__code__", None)
+        where = describe_line(code.co_filename, code.co_firstlineno) if code else "the step"
+        return Finding("tracer-leak", where, message, _LEAK_FIX)
+    return None
+
+
 def _tracer_finding(error: Exception) -> Finding:
     frames = [f for f in traceback.extract_tb(error.__traceback__) if is_user_file(f.filename)]
     where = describe_line(frames[-1].filename, frames[-1].lineno or 0) if frames else "the step"
     if isinstance(error, jax.errors.UnexpectedTracerError):
         message = "This uses a traced value that an earlier trace stored outside the function."
-        fix = "Return new values from the step. Do not assign them to attributes or globals."
-        return Finding("tracer-leak", where, message, fix)
+        return Finding("tracer-leak", where, message, _LEAK_FIX)
     message = f"Python needs a value here that jit has only traced ({type(error).__name__})."
     fix = (
         "Mark a flag as static (nn.remat counts self as argument 0), branch on data with "

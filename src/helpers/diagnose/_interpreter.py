@@ -14,6 +14,7 @@ from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 
 from helpers.diagnose import _lanes
 from helpers.diagnose._lanes import Grid, Value
+from helpers.diagnose._operations import run_equation
 from helpers.diagnose._sites import Site
 from helpers.diagnose._tracing import CALLS, Program
 from helpers.diagnose._versions import opened, scan_counts
@@ -100,7 +101,7 @@ class _Interpreter:
             return self.shard_map(lanes, site)
         if site.name in ("scan", "while"):
             if self.can_compile(site):
-                outputs = _bind(site.eqn, *(value.array for value in lanes[0]))
+                outputs = run_equation(site.eqn, *(value.array for value in lanes[0]))
                 if (row := self.observer.accept(lanes[0], outputs, None)) is not None:
                     return {0: row}
             return self.scan(lanes, site) if site.name == "scan" else self.while_loop(lanes, site)
@@ -108,7 +109,7 @@ class _Interpreter:
             together = [_lanes.stack(column) for column in zip(*lanes.values(), strict=True)]
             results = self.observer.apply(self.grid.collective(site.eqn), together, site)
             return {lane: [_lanes.index(value, lane) for value in results] for lane in lanes}
-        operation = functools.partial(_bind, site.eqn)
+        operation = functools.partial(run_equation, site.eqn)
         return {
             lane: self.observer.apply(operation, row, self.on_device(site, lane))
             for lane, row in lanes.items()
@@ -214,13 +215,3 @@ def _is_local(eqn: Any) -> bool:
     if any(not v.aval.sharding.mesh.empty for v in eqn.outvars if hasattr(v.aval, "sharding")):
         return False
     return all(_is_local(e) for inner in jaxprs_in_params(eqn.params) for e in inner.eqns)
-
-
-def _bind(eqn: Any, *arrays: Any) -> list[Any]:
-    params = {k: _without_mesh(k, v) for k, v in eqn.params.items()}
-    result = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(params))
-    return list(result) if eqn.primitive.multiple_results else [result]
-
-
-def _without_mesh(name: str, value: Any) -> Any:
-    return None if name in ("sharding", "out_sharding") else value

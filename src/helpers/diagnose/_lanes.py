@@ -21,6 +21,8 @@ class Value(NamedTuple):
 
 
 def on_one_device(array: Any) -> Any:
+    if type(array) is np.ndarray or isinstance(array, np.generic):  # float64 narrows, as under jit
+        return np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype))
     if not isinstance(array, jax.Array) or not array.committed:
         return array
     if is_key(array):

@@ -69,7 +69,7 @@ def explain(origin: Origin, backward: bool) -> tuple[str, Finding]:
     place += site.turns()
     sentences = [f"{_event(origin, site)}{_extent(origin)}.", f"In the {', '.join(place)}."]
     if backward and not site.is_backward():
-        sentences.append("It reaches the result only through the gradient.")
+        sentences[-1] = sentences[-1].replace("In the", "It does its harm in the")
     if origin.mask is not None:
         given = origin.mask.path or (origin.mask.site and _place(origin.mask.site.where()))
         sentences.append(f"The {_number(origin.mask.result)} was put there on purpose ({given}).")
@@ -83,6 +83,7 @@ def explain(origin: Origin, backward: bool) -> tuple[str, Finding]:
     kind = "nan" if later is not None else word.lower()
     finding = Finding(kind, site.where(), " ".join(sentences), _fix(origin, site, backward))
     maker = "a constant brings" if origin.is_constant else f"{site.name} makes"
+    maker = "one line's gradient brings" if backward else maker
     return f"{maker} the {word} that spoils the result, in the {place[0]}", finding
 
 

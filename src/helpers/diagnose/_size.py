@@ -1,5 +1,6 @@
 """program_size: how many equations each source line puts into the program."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from helpers.diagnose._tracing import CALLS, UNTRACEABLE, trace, walk, why_untra
 # With no limit given, a loop is a fault if it is long, large, and much of the program.
 _LONG_LOOP, _LARGE_LOOP, _LOOP_SHARE = 50, 300, 0.25
 _HUGE_PROGRAM = 50_000
+_PER_LEAF = re.compile(r"[/\\](optax[/\\]|_src[/\\]tree_util\.py)")
 _LOOP_FIX = (
     "Tracing unrolls a Python loop. If its passes are independent, vectorise: work on whole arrays "
     "or use jax.vmap. If each pass needs the one before, use jax.lax.scan (nn.scan for layers)."
@@ -22,7 +24,7 @@ _SIZE_FIX = "Use jax.lax.scan over layers that are alike, and vectorise work on 
 
 @dataclass
 class _Tally:
-    """One line's equations. Those from the same call stack, of one shape, are one operation."""
+    """One line's equations. Those from the same call stack are one operation."""
 
     equations: int = 0
     times: Counter[Any] = field(default_factory=Counter)
@@ -33,9 +35,7 @@ class _Tally:
         looped = {key: n for key, n in self.times.items() if not _is_per_leaf(self.first[key])}
         if not looped:
             return 1, ""
-        weights: Counter[int] = Counter()
-        for times in looped.values():
-            weights[times] += 1
+        weights = Counter(looped.values())
         repeats = max(weights, key=lambda times: (times > 1, weights[times], times))
         names = dict.fromkeys(self.first[key].name for key, n in looped.items() if 2 * n > repeats)
         return repeats, ", ".join([*names][:10] + ["..."] * (len(names) > 10))
@@ -102,8 +102,5 @@ def _tally(jaxpr: Any) -> dict[Line | None, _Tally]:
 
 
 def _is_per_leaf(site: Site) -> bool:
-    """Whether it runs under jax.tree.map, as an optimizer does: no loop of the user's."""
-    return any(
-        code.co_name in ("tree_map", "tree_map_with_path", "tree_reduce")
-        for code, _ in site.frames()
-    )
+    """Whether it runs in Optax or under jax.tree.map: once a leaf, and no loop of the user's."""
+    return any(_PER_LEAF.search(code.co_filename) for code, _ in site.frames())

@@ -65,7 +65,13 @@ def is_jitted(fn: Any) -> bool:
 
 def copied(tree: Any) -> Any:
     """New containers and new buffers, placed as before, for a step to donate or overwrite."""
-    return jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array | np.ndarray) else x, tree)
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) == 1:
+            return jax.device_put(leaf, may_alias=False)  # `copy` would compile for each shape
+        return leaf.copy() if isinstance(leaf, jax.Array | np.ndarray) else leaf
+
+    return jax.tree.map(copy, tree)
 
 
 def run(fn: Step, *args: Any) -> Any:

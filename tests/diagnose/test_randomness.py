@@ -1,0 +1,115 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import random
+
+from helpers import diagnose
+
+X = jnp.ones((4, 8))
+
+
+def noise(key, x):
+    return x + random.normal(key, x.shape)  # fault
+
+
+def check(use, *, renew=True, key=None):
+    """The kinds of fault in a step that calls `use(key, x)`."""
+
+    @jax.jit
+    def step(state, x):
+        key = random.fold_in(state["key"], state["step"] if renew else 0)
+        return {**state, "step": state["step"] + 1}, use(key, x)
+
+    state = {"key": random.key(0) if key is None else key, "step": 0}
+    report = diagnose.check_randomness(step, state, X)
+    assert not report.skipped and all(f.where.endswith("# fault") for f in report.findings), report
+    return [finding.kind for finding in report.findings]
+
+
+@pytest.mark.parametrize("key", [random.key(0), random.PRNGKey(0), random.key(0, impl="rbg")])
+def test_the_same_draw_at_every_step(key):
+    assert check(noise, renew=False, key=key) == ["repeated-draw"]
+    assert check(noise, key=key) == []
+
+
+def test_flax_dropout():
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.Dropout(0.5, deterministic=False)(x)  # fault
+            return nn.Dropout(0.5, deterministic=False)(x)  # fault
+
+    def use(key, x):
+        return jax.grad(jax.checkpoint(lambda x: Net().apply({}, x, rngs={"dropout": key}).sum()))(
+            x
+        )
+
+    assert check(use, renew=False) == ["repeated-draw"] * 2
+    assert check(use) == []
+
+
+def scanned(keys, x):
+    return jax.lax.scan(lambda x, key: (noise(key, x), None), x, keys)[0]
+
+
+def on_devices(key, x, fold):
+    return jax.pmap(lambda x: noise(random.fold_in(key, fold * jax.lax.axis_index("d")), x), "d")(x)
+
+
+TWINS = {
+    "two draws": (
+        lambda key, x: noise(key, x) + random.uniform(key),  # fault
+        lambda key, x: noise(random.fold_in(key, 0), x) + random.uniform(random.fold_in(key, 1)),
+    ),
+    "a split key": (
+        lambda key, x: noise(key, noise(random.split(key)[0], x)),
+        lambda key, x: noise(random.split(key)[1], noise(random.split(key)[0], x)),
+    ),
+    "scan": (
+        lambda key, x: scanned(jnp.stack([key] * 3), x),
+        lambda key, x: scanned(random.split(key, 3), x),
+    ),
+    "vmap": (
+        lambda key, x: jax.vmap(noise)(jnp.stack([key] * 4), x),
+        lambda key, x: jax.vmap(noise)(random.split(key, 4), x),
+    ),
+    "devices": (lambda key, x: on_devices(key, x, 0), lambda key, x: on_devices(key, x, 1)),
+    "branches": (
+        lambda key, x: jnp.where(x > 0, noise(key, x), noise(key, -x)),
+        lambda key, x: jax.lax.cond(x[0, 0] > 0, noise, lambda k, x: noise(k, -x), key, x),
+    ),
+}
+
+
+@pytest.mark.parametrize(("faulty", "healthy"), TWINS.values(), ids=TWINS)
+def test_a_key_used_twice(faulty, healthy):
+    assert check(faulty) == ["reused-key"]
+    assert check(healthy) == []
+
+
+@pytest.mark.parametrize("sampler", [random.poisson, random.gamma, random.t])
+def test_what_a_sampler_does_inside_is_no_fault(sampler):
+    assert check(lambda key, x: sampler(key, 3.0)) == []
+    assert set(check(lambda key, x: sampler(key, 3.0), renew=False)) == {"repeated-draw"}  # fault
+
+
+def test_numpy_noise_under_jit():
+    rng = np.random.default_rng(0)
+
+    def step(w):
+        return w + rng.normal(size=w.shape)  # fault
+
+    (finding,) = diagnose.check_randomness(jax.jit(step), X).findings
+    assert finding.kind == "repeated-draw" and finding.where.endswith("# fault")
+    assert diagnose.check_randomness(step, X).ok  # without jit, NumPy draws at every call
+
+
+def test_a_key_or_counter_that_the_caller_passes_in_is_the_callers_to_renew():
+    for step, extra in (
+        (lambda w, key: noise(key, w), random.key(0)),
+        (lambda w, i: noise(random.fold_in(random.key(0), i), w), 3),
+    ):
+        report = diagnose.check_randomness(step, X, extra)
+        assert report.ok and "caller" in report.notes[0]
