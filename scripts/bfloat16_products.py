@@ -1,0 +1,31 @@
+"""Make this process multiply as a TPU does by default: float32 operands rounded to bfloat16.
+
+A product that asks for a precision, as all do under `jax.default_matmul_precision("highest")`,
+is left alone. `make test-bfloat16` runs this file at the start of each lesson's kernel.
+"""
+
+from typing import Any
+
+
+def _round_operands_of_products() -> None:
+    # Imported here, to leave no name behind for a lesson to lean on.
+    import jax
+    from jax.extend.core import primitives
+
+    def rounding(bind: Any) -> Any:
+        def bind_rounded(*operands: Any, **params: Any) -> Any:
+            default = (None, (jax.lax.Precision.DEFAULT,) * 2)
+            if params["precision"] in default:
+                operands = tuple(
+                    jax.lax.reduce_precision(x, 8, 7) if jax.typeof(x).dtype == "float32" else x
+                    for x in operands
+                )
+            return bind(*operands, **params)
+
+        return bind_rounded
+
+    for product in (primitives.dot_general_p, primitives.conv_general_dilated_p):
+        product.bind = rounding(product.bind)
+
+
+_round_operands_of_products()
