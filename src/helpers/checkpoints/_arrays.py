@@ -42,7 +42,9 @@ def to_host(leaves: Mapping[str, Any]) -> tuple[dict[str, Entry], dict[str, np.n
 
 def write(folder: epath.Path, arrays: dict[str, np.ndarray]) -> None:
     if arrays:
-        with _orbax().PyTreeCheckpointer() as checkpointer:
+        # Orbax packs the arrays into a few files, which it finds again by a glob. A bracket in
+        # the path defeats that and leaves an unreadable checkpoint, so there it must not pack.
+        with _orbax().PyTreeCheckpointer(use_ocdbt="[" not in str(folder)) as checkpointer:
             checkpointer.save(folder / ARRAYS, arrays)
 
 
@@ -75,7 +77,7 @@ def _read_arrays(folder: epath.Path, wanted: dict[str, int]) -> dict[str, Any]:
 
 def _from_host(array: np.ndarray, entry: Entry) -> Any:
     if entry["key"]:
-        return jax.random.wrap_key_data(array, impl=entry["key"])
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=entry["key"])
     return array.item() if entry["python"] else array
 
 

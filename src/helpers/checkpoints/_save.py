@@ -66,7 +66,6 @@ def save(
             _arrays.write(folder, arrays)
             _flush(folder)
             (folder / UNFINISHED).rename(folder / MANIFEST)
-            _flush(folder)
         except Exception:
             with contextlib.suppress(OSError):
                 _clear_unfinished(folder)  # give the space back
@@ -125,13 +124,9 @@ def _flush(folder: epath.Path) -> None:
     if is_url(folder) or os.name != "posix":
         return
     for parent, _, files in os.walk(folder):
-        for name in (*files, "."):
-            with contextlib.suppress(OSError) if name == "." else contextlib.nullcontext():
-                descriptor = os.open(os.path.join(parent, name), os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+        for name in files:
+            with open(os.path.join(parent, name), "rb") as file:
+                os.fsync(file.fileno())
 
 
 @contextlib.contextmanager
@@ -139,8 +134,8 @@ def _explained(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # TensorStore reports a full disk as a ValueError, at great length
-        from_system = re.search(r"\[OS error \d+: (?:[A-Z]+ )?([^\]]+)\]", str(error))
-        reason = from_system[1] if from_system else getattr(error, "strerror", None) or error
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        reason = os.strerror(int(code[1])) if code else getattr(error, "strerror", None) or error
         raise CheckpointError(
             f"Could not {action}: {reason}. Earlier checkpoints are intact. "
             "Check the free space and the permissions, then run again."

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from helpers.training._feed import as_arguments, as_arrays
+from helpers.training._feed import as_arguments, as_arrays, first_batch
 from helpers.training._steps import named_metrics
 
 
@@ -22,7 +22,7 @@ def evaluate(
     """
     totals: dict[str, float] = {}
     count = 0
-    for size, metrics in _apply_padded(eval_step or classify, state, data, batch_size):
+    for size, metrics in _apply_padded(eval_step or _classify, state, data, batch_size):
         count += size
         for name, values in named_metrics(metrics).items():
             per_example = values.astype(np.float64).reshape(size, -1).mean(axis=1)
@@ -38,7 +38,12 @@ def predict(
     return jax.tree.map(lambda *parts: np.concatenate(parts), *outputs)
 
 
-def classify(state: Any, *batch: jax.Array) -> dict[str, jax.Array]:
+def metric_names(eval_step: Any, state: Any, data: Any, batch_size: int) -> list[str]:
+    batch = first_batch(_in_order(data, batch_size))
+    return list(named_metrics(_per_example.eval_shape(eval_step or _classify, state, batch)))
+
+
+def _classify(state: Any, *batch: jax.Array) -> dict[str, jax.Array]:
     if not hasattr(state, "apply_fn") or len(batch) != 2:
         raise TypeError(
             "only a TrainState and (inputs, labels) can be scored by default: "
@@ -56,19 +61,19 @@ def _apply_padded(
 ) -> Iterator[tuple[int, Any]]:
     """Pad a short batch with copies of its last example, and mask them out of the result."""
     full = 0
-    for batch in batches_in_order(data, batch_size):
+    for batch in _in_order(data, batch_size):
         size = len(jax.tree.leaves(batch)[0])
         full = max(full, size)
         rows = np.minimum(np.arange(full), size - 1)
         padded = jax.tree.map(lambda array, rows=rows: np.asarray(array)[rows], batch)
-        result = jax.device_get(per_example(fn, state, padded))
+        result = jax.device_get(_per_example(fn, state, padded))
         yield size, jax.tree.map(lambda values, size=size: values[:size], result)
     if not full:
         raise ValueError("there are no examples to evaluate")
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def per_example(fn: Callable[..., Any], state: Any, batch: Any) -> Any:
+def _per_example(fn: Callable[..., Any], state: Any, batch: Any) -> Any:
     result, size = fn(state, *batch), len(jax.tree.leaves(batch)[0])
     if any(np.shape(values)[:1] != (size,) for values in jax.tree.leaves(result)):
         raise ValueError(
@@ -78,7 +83,7 @@ def per_example(fn: Callable[..., Any], state: Any, batch: Any) -> Any:
     return result
 
 
-def batches_in_order(data: Any, batch_size: int) -> Iterable[tuple[Any, ...]]:
+def _in_order(data: Any, batch_size: int) -> Iterable[tuple[Any, ...]]:
     arrays = as_arrays(data)
     if arrays is None:
         return map(as_arguments, data)

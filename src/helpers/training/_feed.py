@@ -1,10 +1,10 @@
-"""The batches of a run, a few dozen at a time: from the device, from the host or from Grain."""
+"""The batches of a run, a chunk at a time: from the device, from the host or from Grain."""
 
 import hashlib
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -14,21 +14,18 @@ import numpy as np
 from helpers._trees import describe_leaf
 from helpers.data import Dataset, epoch_indices
 
-_CHUNK_STEPS = 64
-_CHUNK_BYTES = 32 * 2**20
+_RESIDENT_STEPS = 512  # a chunk of data on the device is only row numbers, so it can be long
+_STREAMED_STEPS, _STREAMED_BYTES = 64, 16 * 2**20
 _CPU_RESIDENT_BYTES = 2**30
 
 
 class Chunk(NamedTuple):
-    """Batch `i < count` is `array[rows[i]]` of each array. All chunks of a run have one shape."""
+    """Batch `i < size` is `array[rows[i]]` of each array. All chunks of a run have one shape."""
 
-    arrays: Any
+    arrays: Any  # None where they are the feed's `resident` arrays
     rows: np.ndarray
-    count: int
+    size: int
     position: Any = None  # where Grain stood after the last batch
-
-    def batch(self, i: int) -> Any:
-        return jax.tree.map(lambda array: array[self.rows[i]], self.arrays)
 
 
 class ArrayFeed:
@@ -38,8 +35,9 @@ class ArrayFeed:
         self.arrays, self.batch_size, self.seed = arrays, batch_size, seed
         self.steps_per_epoch = len(self._order(0))
         self.first = jax.tree.map(lambda array: array[:batch_size], arrays)
-        self.streamed = _too_large(arrays) if stream is None else stream
-        self.capacity = _capacity(self.first)
+        streamed = _too_large(arrays) if stream is None else stream
+        self.resident = None if streamed else arrays
+        self.capacity = _capacity(self.first) if streamed else _RESIDENT_STEPS
 
     def _order(self, epoch: int) -> np.ndarray:
         count = len(jax.tree.leaves(self.arrays)[0])
@@ -53,7 +51,7 @@ class ArrayFeed:
             order = self._order(epoch)
             for span in group:
                 rows = order[span.start % self.steps_per_epoch :][: len(span)]
-                if self.streamed:
+                if self.resident is None:
                     batches = (jax.tree.map(lambda a, r=r: a[r], self.arrays) for r in rows)
                     yield _stack(batches, self.first, self.capacity)
                 else:
@@ -63,7 +61,7 @@ class ArrayFeed:
 class PipelineFeed:
     """A Grain pipeline that shuffles, repeats and batches by itself."""
 
-    streamed = True
+    resident = None
 
     def __init__(self, pipeline: Any, steps_per_epoch: int) -> None:
         self.pipeline, self.steps_per_epoch = pipeline, steps_per_epoch
@@ -82,9 +80,9 @@ class PipelineFeed:
         for span in spans:
             batches = map(as_arguments, itertools.islice(iterator, len(span)))
             chunk = _stack(batches, self.first, self.capacity)
-            if chunk.count < len(span):
+            if chunk.size < len(span):
                 raise ValueError(
-                    f"the pipeline ended after {span.start + chunk.count} batches: "
+                    f"the pipeline ended after {span.start + chunk.size} batches: "
                     "add .repeat() to it, so that it lasts for all the epochs"
                 )
             state = iterator.get_state()
@@ -101,7 +99,7 @@ def make_feed(
     if (arrays is None) == (steps_per_epoch is None):
         raise ValueError("give steps_per_epoch with a Grain pipeline, and only then")
     if steps_per_epoch is not None:
-        return PipelineFeed(train, steps_per_epoch)
+        return PipelineFeed(train, int(steps_per_epoch))
     return ArrayFeed(arrays, batch_size, seed, stream)
 
 
@@ -131,20 +129,20 @@ def first_batch(pipeline: Any) -> tuple[Any, ...]:
         if not all(np.ndim(leaf) for leaf in jax.tree.leaves(batch)):
             raise ValueError("the pipeline gives single examples: add .batch(...) to it")
         return as_arguments(batch)
-    raise ValueError("the pipeline is empty")
+    raise ValueError("there are no examples to read")
 
 
 def digest(arrays: Any) -> str:
     """The layout of the arrays and a hash of all their values, taken a block at a time."""
     hashed, leaves = hashlib.sha256(), jax.tree.leaves(arrays)
     for array in leaves:
-        rows = max(1, len(array) * _CHUNK_BYTES // max(1, array.nbytes))
+        rows = max(1, len(array) * _STREAMED_BYTES // max(1, array.nbytes))
         for start in range(0, len(array), rows):
-            hashed.update(np.ascontiguousarray(array[start : start + rows]).ravel().view(np.uint8))
+            hashed.update(np.asarray(array[start : start + rows]).tobytes())
     return f"{' '.join(map(describe_leaf, leaves))} hashed {hashed.hexdigest()[:12]}"
 
 
-def one_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+def one_ahead(chunks: Iterator[Chunk]) -> Generator[Chunk, None, None]:
     """Gather the next chunk on another thread while the device works on this one."""
     with ThreadPoolExecutor(1) as pool:
         pending = pool.submit(next, chunks, None)
@@ -153,7 +151,16 @@ def one_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
             yield chunk
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def aligned_copy(array: Any) -> Any:
+    """NumPy makes this copy several times faster than `jax.device_put` would on a CPU."""
+    if not isinstance(array, np.ndarray) or array.ctypes.data % 64 == 0:
+        return array
+    copy = _aligned_zeros(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """An array that starts on a 64-byte boundary, which JAX on a CPU uses without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 64, np.uint8)
@@ -161,7 +168,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def _stack(batches: Iterable[Any], first: Any, capacity: int) -> Chunk:
-    blocks = jax.tree.map(lambda a: aligned_empty((capacity, *a.shape), a.dtype), first)
+    blocks = jax.tree.map(lambda a: _aligned_zeros((capacity, *a.shape), a.dtype), first)
     count = 0
     for count, batch in enumerate(batches, start=1):
         for block, array in zip(jax.tree.leaves(blocks), jax.tree.leaves(batch), strict=True):
@@ -179,7 +186,7 @@ def _bytes(arrays: Any) -> int:
 
 
 def _capacity(batch: Any) -> int:
-    return max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // max(1, _bytes(batch))))
+    return max(1, min(_STREAMED_STEPS, _STREAMED_BYTES // max(1, _bytes(batch))))
 
 
 def _too_large(arrays: Any) -> bool:

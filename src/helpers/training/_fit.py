@@ -13,7 +13,7 @@ from tqdm import tqdm
 from helpers import checkpoints
 from helpers.checkpoints._directory import Directory
 from helpers.checkpoints._save import check_writable, prune
-from helpers.training._evaluate import batches_in_order, classify, evaluate, per_example
+from helpers.training._evaluate import evaluate, metric_names
 from helpers.training._feed import Feed, as_arrays, digest, first_batch, make_feed, one_ahead
 from helpers.training._resume import History, Record, resume
 from helpers.training._steps import Runner, Step
@@ -64,12 +64,13 @@ def fit(
     feed = make_feed(train, int(batch_size), int(seed), steps_per_epoch, stream)
     runner = Runner(step, state, feed, mesh)
     state, record, total = runner.start, Record({}), epochs * feed.steps_per_epoch
-    if validation is not None:  # a fault in eval_step should not wait for the first epoch
-        batch = first_batch(batches_in_order(validation, batch_size))
-        per_example.trace(eval_step or classify, state, batch)
+    names = list(runner.names)
+    if validation is not None:  # tracing now finds a fault in eval_step before the first epoch
+        names += [f"validation_{n}" for n in metric_names(eval_step, state, validation, batch_size)]
 
     if checkpoint_dir is not None:
-        state, record = resume(checkpoint_dir, state, Record(_settings(train, feed, validation)))
+        fresh = Record({**_data_settings(train, feed, validation), "metrics": names})
+        state, record = resume(checkpoint_dir, state, fresh)
         if record.done > total:
             raise ValueError(f"the saved run is at step {record.done}, past {epochs} epoch(s)")
         if record.done < total:
@@ -77,16 +78,17 @@ def fit(
         prune(checkpoint_dir, keep)
 
     spans = _spans(record.done, total, feed, save_every or total)
-    chunks = feed.chunks(spans, record.position)
+    chunks = one_ahead(feed.chunks(spans, record.position))
     label = f"resumed at step {record.done}" if record.done else "training"
     bar = tqdm(desc=label, total=total, initial=record.done, unit="step", disable=not progress)
-    with bar, contextlib.closing(one_ahead(chunks) if feed.streamed else chunks) as chunks:
+    with bar, contextlib.closing(chunks):
         for chunk in chunks:
-            state, metrics = runner.run(state, chunk, record.done)
-            record.add_steps(metrics)
+            for newer, metrics in runner.run(state, chunk, record.done):
+                state = newer
+                record.add_steps(metrics)
+                bar.set_postfix(loss=np.mean(metrics["loss"]), refresh=False)
+                bar.update(len(metrics["loss"]))
             record.position = chunk.position
-            bar.set_postfix(loss=np.mean(metrics["loss"]), refresh=False)
-            bar.update(chunk.count)
 
             score = None
             if record.done % feed.steps_per_epoch == 0:
@@ -115,7 +117,7 @@ def _spans(start: int, stop: int, feed: Feed, save_every: int) -> Iterator[range
         start = span.stop
 
 
-def _settings(train: Any, feed: Feed, validation: Any) -> dict[str, Any]:
+def _data_settings(train: Any, feed: Feed, validation: Any) -> dict[str, Any]:
     settings = feed.settings()
     if hasattr(train, "classes"):
         settings["classes"] = [str(name) for name in train.classes]

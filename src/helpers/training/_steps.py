@@ -1,7 +1,9 @@
-"""Run a chunk of steps in one call to the device, and find the step that went wrong."""
+"""Run many steps in one call to the device, and find the step that went wrong."""
 
 import functools
-from collections.abc import Callable
+import platform
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,9 +13,18 @@ from jax.extend.core import Jaxpr, subjaxprs
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from helpers._trees import differences, leaves_by_path
-from helpers.training._feed import Chunk, Feed, aligned_empty
+from helpers.training._feed import Chunk, Feed, aligned_copy
 
 Step = Callable[..., tuple[Any, Any]]
+
+_SECONDS_A_CALL = 0.5  # Python must get a turn, to draw the bar and to notice an interrupt
+
+# Leaves matrix products to Eigen instead of YNNPACK: about a tenth off a small model's step.
+_X86_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+    )
+}
 
 
 class NonFiniteError(FloatingPointError):
@@ -28,73 +39,78 @@ class Runner:
     """Holds what every chunk of one run shares: the step, the mesh and the data on the device."""
 
     def __init__(self, step: Step, state: Any, feed: Feed, mesh: Mesh | None) -> None:
-        self.step, self.mesh = step, _automatic(mesh, feed.first)
-        traced = _trace.trace(step, state, feed.first)
+        self.step, self.mesh, self.stride = step, _automatic(mesh, feed.first), 4
+        traced = _jit(_call, 1).trace(step, state, feed.first)
         new_state, metrics = traced.out_info
-        self.names = list(metrics)
-        self.start = self.place(_with_settled_types(state, new_state))
+        self.names = tuple(metrics)
+        self.start = self._place(_with_settled_types(state, new_state))
         self.on_cpu = (mesh.devices.flat[0] if mesh else jax.devices()[0]).platform == "cpu"
         # On a CPU, XLA runs a convolution's gradient several times slower inside a loop.
         self.looped = not (self.on_cpu and _convolves(traced.jaxpr.jaxpr))
-        self.resident = None if feed.streamed else self.place(self._aligned(feed.arrays))
+        resident = jax.tree.map(aligned_copy, feed.resident) if self.on_cpu else feed.resident
+        self.resident = self._place(resident)
 
-    def place(self, tree: Any, *axes: Any) -> Any:
+    def _place(self, tree: Any, *axes: Any) -> Any:
         return jax.device_put(tree, self.mesh and NamedSharding(self.mesh, PartitionSpec(*axes)))
 
-    def _aligned(self, arrays: Any) -> Any:
-        def copy(array: Any) -> Any:
-            if not (self.on_cpu and isinstance(array, np.ndarray)):
-                return array
-            aligned = aligned_empty(array.shape, array.dtype)
-            aligned[...] = array
-            return aligned
+    def run(self, state: Any, chunk: Chunk, done: int) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """After each call, the state and its steps' metrics. `done` steps came before the chunk."""
+        across = self.mesh and self.mesh.axis_names
+        chunk = chunk._replace(arrays=self.resident or self._place(chunk.arrays, None, across))
+        start = 0
+        while start < chunk.size:
+            span, began = range(start, min(chunk.size, start + self.stride)), time.perf_counter()
+            new_state, metrics = self._advance(state, chunk, span)
+            if _fault(state, new_state, metrics):
+                raise self._replay(state, chunk, span, done)
+            self.stride = 1 + int(len(span) * _SECONDS_A_CALL / (time.perf_counter() - began))
+            state, start = new_state, span.stop
+            yield state, metrics
 
-        return jax.tree.map(copy, arrays)
-
-    def run(self, state: Any, chunk: Chunk, done: int) -> tuple[Any, dict[str, np.ndarray]]:
-        """The state after the chunk, and each step's metrics. `done` steps came before it."""
-        arrays = self.resident or self.place(chunk.arrays, None, self.mesh and self.mesh.axis_names)
-        chunk = chunk._replace(arrays=arrays, rows=chunk.rows.astype(np.int32))
-        new_state, table = self._advance(state, chunk, 0, chunk.count)
-        metrics = dict(zip(self.names, table.T, strict=True))
-        if not np.isfinite(metrics["loss"]).all() or _spoiled(state, new_state):
-            raise self._replay(state, chunk, done)
-        return new_state, metrics
-
-    def _advance(self, state: Any, chunk: Chunk, start: int, stop: int) -> tuple[Any, np.ndarray]:
-        shared = self.step, self.mesh, chunk.arrays
+    def _advance(self, state: Any, chunk: Chunk, span: range) -> tuple[Any, dict[str, Any]]:
+        shared = self.step, self.mesh, self.names, chunk.arrays
         if self.looped:
-            state, table = _many_steps(*shared, state, chunk.rows, start, stop, len(self.names))
-            return state, np.asarray(table)[start:stop]
-        rows = []
-        for i in range(start, stop):
-            state, values = _one_step(*shared, state, chunk.rows[i])
-            # Simulated devices can deadlock when the collectives of several steps are queued.
-            rows.append(values.block_until_ready() if self.mesh else values)
-        return state, np.array(jax.device_get(rows))
-
-    def _replay(self, state: Any, chunk: Chunk, done: int) -> NonFiniteError:
-        """A step is pure, so going over the chunk again finds the state just before the fault."""
-        for i in range(chunk.count):
-            new_state, table = self._advance(state, chunk, i, i + 1)
-            loss, spoiled = table[0, self.names.index("loss")], _spoiled(state, new_state)
-            if not np.isfinite(loss) or spoiled:
-                break
-            state = new_state
+            many_steps = _jit(_many_steps, 3, self.on_cpu)
+            state, table = many_steps(*shared, state, chunk.rows, span.start, span.stop)
+            table = np.asarray(table)[span.start : span.stop]
         else:
-            return NonFiniteError(f"a NaN or infinity after step {done} did not happen again")
-        fault = f"{spoiled[0]} is not finite" if np.isfinite(loss) else f"the loss is {loss}"
-        return NonFiniteError(
-            f"{fault} at step {done + i + 1}, and nothing from that step was saved.\n"
-            "To find the cause: diagnose.find_nan(step, error.state, *error.batch)",
-            *jax.device_get((state, chunk.batch(i))) if self.mesh else (state, chunk.batch(i)),
-            step=done + i + 1,
-        )
+            table = []
+            for i in span:
+                state, values = _jit(_one_step, 3, self.on_cpu)(*shared, state, chunk.rows[i])
+                # Simulated devices can deadlock when the collectives of several steps are queued.
+                table.append(jax.block_until_ready(values) if self.mesh else values)
+        return state, dict(zip(self.names, np.transpose(jax.device_get(table)), strict=True))
+
+    def _replay(self, state: Any, chunk: Chunk, span: range, done: int) -> NonFiniteError:
+        """A step is pure, so going over the steps again finds the state just before the fault."""
+        for i in span:
+            new_state, metrics = self._advance(state, chunk, range(i, i + 1))
+            if fault := _fault(state, new_state, metrics):
+                message = (
+                    f"{fault} at step {done + i + 1}, and nothing from that step was saved.\n"
+                    "To find the cause: diagnose.find_nan(step, error.state, *error.batch)"
+                )
+                batch = jax.tree.map(lambda a, i=i: np.asarray(a[chunk.rows[i]]), chunk.arrays)
+                return NonFiniteError(message, state, batch, done + i + 1)
+            state = new_state
+        return NonFiniteError(f"a NaN or infinity by step {done + span.stop} did not happen again")
+
+
+@functools.cache
+def _jit(fn: Callable[..., Any], static: int, on_cpu: bool = False) -> Any:
+    """One jitted function for all runs, so that the same step is never compiled twice."""
+    options = _X86_OPTIONS if on_cpu and platform.machine() in ("x86_64", "AMD64") else None
+    try:
+        if options:
+            jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:  # an experimental option, which another XLA may not know
+        options = None
+    return jax.jit(fn, static_argnums=range(static), compiler_options=options)
 
 
 def named_metrics(metrics: Any) -> dict[str, Any]:
     """Metrics under flat names. A bare array is the loss."""
-    return {name or "loss": value for name, value in sorted(leaves_by_path(metrics).items())}
+    return {name or "loss": value for name, value in leaves_by_path(metrics).items()}
 
 
 def _call(step: Step, state: Any, batch: Any) -> tuple[Any, dict[str, jax.Array]]:
@@ -105,13 +121,24 @@ def _call(step: Step, state: Any, batch: Any) -> tuple[Any, dict[str, jax.Array]
     return result[0], {name: jnp.mean(jnp.asarray(v, float)) for name, v in metrics.items()}
 
 
-_trace = jax.jit(_call, static_argnums=0)
-
-
-def _step_on_rows(step: Step, mesh: Mesh | None, arrays: Any, state: Any, rows: Any) -> Any:
-    batch = jax.tree.map(lambda array: array[rows], arrays)
+def _one_step(step: Step, mesh: Mesh | None, names: Any, arrays: Any, state: Any, rows: Any) -> Any:
+    unchecked = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    batch = jax.tree.map(lambda array: array.at[rows].get(**unchecked), arrays)
     state, metrics = _call(step, state, _constrain(batch, mesh, mesh and mesh.axis_names))
-    return _constrain(state, mesh), jnp.stack(list(metrics.values()))
+    return _constrain(state, mesh), jnp.stack([metrics[name] for name in names])
+
+
+def _many_steps(
+    step: Step, mesh: Mesh | None, names: Any, arrays: Any, state: Any, rows: Any, *bounds: Any
+) -> Any:
+    # The bounds are traced, so one program serves every call. That is why a run that resumes
+    # anywhere does the very same arithmetic. Nothing is donated: `_replay` needs the old state.
+    def body(i: jax.Array, carry: Any) -> Any:
+        state, values = _one_step(step, mesh, names, arrays, carry[0], rows[i])
+        return state, carry[1].at[i].set(values)
+
+    table = jnp.zeros((len(rows), len(names)))
+    return jax.lax.fori_loop(bounds[0], bounds[1], body, (state, table))
 
 
 def _constrain(tree: Any, mesh: Mesh | None, *axes: Any) -> Any:
@@ -120,55 +147,35 @@ def _constrain(tree: Any, mesh: Mesh | None, *axes: Any) -> Any:
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec(*axes)))
 
 
-_one_step = jax.jit(_step_on_rows, static_argnums=(0, 1))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 7))
-def _many_steps(
-    step: Step,
-    mesh: Mesh | None,
-    arrays: Any,
-    state: Any,
-    rows: Any,
-    start: Any,
-    stop: Any,
-    width: int,
-) -> Any:
-    # The bounds are traced, so one program serves every chunk. That is why a run that resumes
-    # anywhere does the very same arithmetic. Nothing is donated: `_replay` needs the old state.
-    def body(i: jax.Array, carry: Any) -> Any:
-        state, values = _step_on_rows(step, mesh, arrays, carry[0], rows[i])
-        return state, carry[1].at[i].set(values)
-
-    return jax.lax.fori_loop(start, stop, body, (state, jnp.zeros((len(rows), width))))
+def _fault(before: Any, after: Any, metrics: dict[str, np.ndarray]) -> str | None:
+    """What is no longer finite. A NaN gradient spoils the state while the loss still looks fine."""
+    if not np.isfinite(metrics["loss"]).all():
+        return f"the loss is {metrics['loss'][-1]}"
+    finite = np.asarray(_finite_leaves(after))
+    if finite.all():
+        return None
+    # A leaf such as "the best loss so far" may have been infinite all along.
+    spoiled = np.flatnonzero(np.asarray(_finite_leaves(before)) & ~finite)
+    paths = sorted((list(leaves_by_path(after))[i] for i in spoiled), key=len)
+    return f"{paths[0]} is not finite" if paths else None
 
 
 @jax.jit
-def _finite_leaves(leaves: list[jax.Array]) -> jax.Array:
-    inexact = [jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in leaves]
-    return jnp.array([not i or jnp.isfinite(a).all() for a, i in zip(leaves, inexact, strict=True)])
+def _finite_leaves(state: Any) -> jax.Array:
+    def finite(leaf: jax.Array) -> Any:
+        return not jnp.issubdtype(leaf.dtype, jnp.inexact) or jnp.isfinite(leaf).all()
 
-
-def _spoiled(before: Any, after: Any) -> list[str]:
-    """Leaves that stopped being finite. A NaN gradient does this while the loss looks fine."""
-    finite = np.asarray(_finite_leaves(jax.tree.leaves(after)))
-    if finite.all():
-        return []
-    was_finite = np.asarray(
-        _finite_leaves(jax.tree.leaves(before))
-    )  # a "best so far" starts at inf
-    return [path for i, path in enumerate(leaves_by_path(after)) if was_finite[i] and not finite[i]]
+    return jnp.array([finite(leaf) for leaf in jax.tree.leaves(state)])
 
 
 def _with_settled_types(state: Any, new_state: Any) -> Any:
     """Give each leaf the type that a step gives it, as a loop's state cannot change type."""
-    found = differences(leaves_by_path(state), leaves_by_path(new_state))
     changed = [
-        f"\n  {d.path}: {d.saved or 'nothing'} became {d.wanted or 'nothing'}"
-        for d in found
-        if d.kind != "dtype"
+        f"\n  {path}: {before or 'nothing'} became {after or 'nothing'}"
+        for path, kind, before, after in differences(*map(leaves_by_path, (state, new_state)))
+        if kind != "dtype"
     ]
-    if changed or jax.tree.structure(state) != jax.tree.structure(new_state):
+    if changed or len({jax.tree.structure(state), jax.tree.structure(new_state)}) > 1:
         raise TypeError("the step must return a state of the same layout" + "".join(changed))
 
     def settle(leaf: Any, new: Any) -> Any:

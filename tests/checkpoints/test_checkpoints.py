@@ -1,0 +1,169 @@
+"""Saving and loading: what comes back, and what is refused."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from helpers import checkpoints, runtime
+from helpers._compiles import count_compiles
+from helpers._trees import describe_leaf, is_key, leaves_by_path
+
+FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1"
+
+
+def every_kind_of_leaf(scale=1):
+    """With scale 1, what the fixture holds: `save(FORMAT_1, 7, ..., score=0.25, details=...)`."""
+    return {
+        "params": {"dense": {"kernel": scale * jnp.arange(6.0).reshape(2, 3)}},
+        "batch_stats": {"mean": jnp.full(3, 0.5 * scale, jnp.bfloat16)},
+        "opt_state": (optax.ScaleByScheduleState(jnp.int32(7 * scale)), optax.EmptyState()),
+        "key": jax.random.key(3 * scale),
+        "keys": jax.random.split(jax.random.key(scale, impl="rbg")),
+        "step": 7 * scale,
+        "odd/name.ü": [np.arange(2.0) * scale, np.zeros((0, 4), np.uint8), None, scale == 1],
+    }
+
+
+def contents(tree):
+    def data(leaf):
+        return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).tobytes()
+
+    return {p: (type(x), describe_leaf(x), data(x)) for p, x in leaves_by_path(tree).items()}
+
+
+def test_every_kind_of_leaf_comes_back(tmp_path):
+    checkpoints.save(tmp_path, 0, every_kind_of_leaf(2))
+    restored = checkpoints.restore(tmp_path, every_kind_of_leaf(5))
+    assert contents(restored) == contents(every_kind_of_leaf(2))
+
+
+def test_a_checkpoint_of_format_1_still_loads():
+    restored = checkpoints.restore(FORMAT_1, every_kind_of_leaf(5), step="best")
+    assert contents(restored) == contents(every_kind_of_leaf())
+    assert checkpoints.details(FORMAT_1) == {"note": "format 1"}
+
+
+def test_a_newer_format_is_refused_and_never_deleted(tmp_path):
+    checkpoints.save(tmp_path, 1, {"w": 1.0})
+    (tmp_path / "step_00000001" / "manifest.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(checkpoints.CheckpointError, match="format 2.*up to 1. Upgrade"):
+        checkpoints.restore(tmp_path, {"w": 0.0})
+    checkpoints.save(tmp_path, 2, {"w": 1.0}, keep=1)
+    assert checkpoints.steps(tmp_path) == [1, 2]
+
+
+def test_nnx_state_and_an_abstract_template(tmp_path):
+    state = nnx.state(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
+    checkpoints.save(tmp_path, 0, state)
+    assert contents(checkpoints.restore(tmp_path, jax.eval_shape(lambda: state))) == contents(state)
+
+
+def test_a_restored_state_does_not_recompile(tmp_path):
+    step = jax.jit(lambda s: {"count": s["count"] + 1, "w": s["w"] * 2})
+    fresh = {"count": 0, "w": jnp.ones(2)}
+    trained = step(step(fresh))
+    checkpoints.save(tmp_path, 2, trained)
+    restored = [checkpoints.restore(tmp_path, template) for template in (fresh, trained)]
+    with count_compiles() as compiles:
+        assert [int(step(state)["count"]) for state in restored] == [3, 3]
+    assert compiles == []
+
+
+def test_every_difference_is_listed(tmp_path):
+    saved = {"shape": np.zeros((2, 3), "f4"), "dtype": np.zeros(2, "f4"), "old": 1, "same": 1}
+    wanted = {"shape": np.zeros((3, 2), "f4"), "dtype": np.zeros(2, "f2"), "new": 1.0, "same": 0}
+    checkpoints.save(tmp_path, 0, saved)
+    with pytest.raises(ValueError, match="does not match") as error:
+        checkpoints.restore(tmp_path, wanted)
+    assert str(error.value).split("\n  ")[1:] == [
+        "dtype: another dtype, saved float32[2], wanted float16[2]",
+        "new: not in the checkpoint, wanted float",
+        "shape: another shape, saved float32[2,3], wanted float32[3,2]",
+        "old: only in the checkpoint, saved int",
+    ]
+
+
+def test_a_pretrained_body_under_a_new_head(tmp_path):
+    def params(value, classes):
+        return {"body": np.full(2, value), "head": {"kernel": np.full((2, classes), value)}}
+
+    checkpoints.save(tmp_path, 0, {"params": params(1.0, 10), "opt_state": np.ones(3)})
+    loaded, skipped = checkpoints.restore_partial(tmp_path, params(0.0, 3))
+    assert (loaded["body"] == 1).all() and (loaded["head"]["kernel"] == 0).all()
+    assert skipped == {"head/kernel": "another shape, saved float64[2,10], wanted float64[2,3]"}
+
+    loaded, skipped = checkpoints.restore_partial(tmp_path, params(0.0, 10), skip=["head"])
+    assert (loaded["body"] == 1).all() and (loaded["head"]["kernel"] == 0).all()
+    assert skipped == {"head/kernel": "skipped as asked"}
+
+    with pytest.raises(ValueError, match="skip names 'haed'"):
+        checkpoints.restore_partial(tmp_path, params(0.0, 10), skip=["haed"])
+    with pytest.raises(ValueError, match="nothing in .* fits"):
+        checkpoints.restore_partial(tmp_path, {"params": params(0.0, 10)})
+    with pytest.raises(ValueError, match="has no 'weights'; it holds opt_state, params"):
+        checkpoints.restore(tmp_path, params(0.0, 10), part="weights")
+
+
+def test_weights_from_four_devices_load_on_two_and_in_a_new_process_with_one(tmp_path):
+    def across(count, array):
+        mesh = Mesh(np.array(jax.devices("cpu")[:count]), ("data",))
+        return jax.device_put(array, NamedSharding(mesh, PartitionSpec("data")))
+
+    weights = np.arange(8, dtype=np.float32)
+    state = {"params": {"w": across(4, weights)}, "batch_stats": {"m": weights[:1]}, "adam": 1.0}
+    checkpoints.save(tmp_path, 0, state)
+    on_two = checkpoints.restore(tmp_path, {"w": across(2, 0 * weights)}, part="params")["w"]
+    assert len(on_two.devices()) == 2 and (np.asarray(on_two) == weights).all()
+
+    program = (
+        "import jax, sys; from helpers import checkpoints;"
+        "variables = checkpoints.load_variables(sys.argv[1]);"
+        "print(jax.device_count(), jax.tree.map(lambda a: a.tolist(), variables))"
+    )
+    command = [sys.executable, "-c", program, str(tmp_path)]
+    said = subprocess.check_output(command, env=runtime.cpu_environment(), text=True, timeout=300)
+    expected = {"batch_stats": {"m": [0.0]}, "params": {"w": weights.tolist()}}
+    assert said == f"1 {expected}\n"
+
+
+def test_the_latest_few_and_the_best_are_kept(tmp_path):
+    for step, score in enumerate([float("nan"), 0.1, 0.3, None, 0.2]):
+        checkpoints.save(tmp_path, step, {"w": step}, score=score, keep=2)
+    assert sorted(path.name[-1] for path in tmp_path.iterdir()) == ["1", "3", "4"]
+    chosen = [checkpoints.restore(tmp_path, {"w": 0}, step=s)["w"] for s in ("best", 3, "latest")]
+    assert chosen == [1, 3, 4]
+
+
+def test_a_relative_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    checkpoints.save("runs/first [a]", 5, {"w": 2.0})
+    assert checkpoints.restore(tmp_path / "runs" / "first [a]", {"w": 0.0}) == {"w": 2.0}
+
+
+def test_bad_requests_are_explained(tmp_path):
+    with pytest.raises(FileNotFoundError, match="there is no checkpoint in"):
+        checkpoints.restore(tmp_path / "mistyped", {"w": 0})
+    checkpoints.save(tmp_path, 5, {"w": 1})
+    with pytest.raises(FileNotFoundError, match=r"no step 4.*\[5\]"):
+        checkpoints.restore(tmp_path, {"w": 0}, step=4)
+    with pytest.raises(FileNotFoundError, match="none is the best"):
+        checkpoints.restore(tmp_path, {"w": 0}, step="best")
+    with pytest.raises(ValueError, match="has no 'params'"):
+        checkpoints.load_variables(tmp_path)
+    with pytest.raises(ValueError, match="already holds step 5"):
+        checkpoints.save(tmp_path, 5, {"w": 2})
+    with pytest.raises(ValueError, match="keep at least 1"):
+        checkpoints.save(tmp_path, 6, {"w": 2}, keep=0)
+    for unsafe in (print, "text", np.array([{}])):  # these would need pickle
+        with pytest.raises(TypeError, match="only numbers can be saved, and 'w'"):
+            checkpoints.save(tmp_path, 6, {"w": unsafe})
+    assert checkpoints.steps(tmp_path) == [5]
