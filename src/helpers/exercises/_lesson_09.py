@@ -68,7 +68,7 @@ def _descend(w: Any, x: Any, y: Any, rates: list[float], last: str = "kept") -> 
 
 def _fit(answer: Callable[..., Any]) -> None:
     rng = np.random.default_rng(9)
-    w, x, y = (rng.normal(size=shape).astype(np.float32) for shape in [3, (75, 3), 75])
+    w, x, y = (rng.normal(size=shape).astype(np.float32) for shape in [(3,), (75, 3), (75,)])
     rates, steps = [0.5, 0.2], 6
     traces = []
 
