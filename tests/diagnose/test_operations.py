@@ -11,7 +11,7 @@ lax = jax.lax
 OPERATIONS = [
     *((op, (A, B)) for op in (lax.add, lax.sub, lax.mul, lax.div)),
     *((op, (A,)) for op in (lax.sqrt, lax.neg, lax.square, jnp.transpose, lax.stop_gradient)),
-    (lax.select, (A > B, A, B)),
+    (lax.select_n, (A > B, A, B)),
     (lax.select_n, (np.arange(11, dtype="int32") % 3, *A.T[:3])),
     (lambda x: lax.broadcast_in_dim(x, (2, 11, 3), (1,)), (EDGES,)),
     (lambda x: lax.reshape(x, (121,), (1, 0)), (A,)),

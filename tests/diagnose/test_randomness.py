@@ -75,6 +75,10 @@ TWINS = {
         lambda key, x: jax.vmap(noise)(jnp.stack([key] * 4), x),
         lambda key, x: jax.vmap(noise)(random.split(key, 4), x),
     ),
+    "one key for a vmap": (
+        lambda key, x: jax.vmap(noise, (None, 0))(key, x),
+        lambda key, x: jax.vmap(lambda i, x: noise(random.fold_in(key, i), x))(jnp.arange(4), x),
+    ),
     "devices": (lambda key, x: on_devices(key, x, 0), lambda key, x: on_devices(key, x, 1)),
     "branches": (
         lambda key, x: jnp.where(x > 0, noise(key, x), noise(key, -x)),

@@ -44,6 +44,15 @@ def test_a_dropped_opt_state(check, state):
     assert report.facts["step"] == 3 and report.findings[0].where.startswith("opt_state/")
 
 
+def test_an_optimizer_state_restored_without_a_template(check, state):
+    def restore(folder):
+        raw = serialization.msgpack_restore((folder / "state").read_bytes())
+        return state.replace(**raw)
+
+    (finding,) = check(restore).findings
+    assert finding.where == "opt_state" and "from tuple to dict" in finding.message
+
+
 def test_a_restore_that_returns_something_else(check):
     with pytest.raises(TypeError, match="restore must return the state"):
         check(lambda folder: None)

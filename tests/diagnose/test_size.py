@@ -53,3 +53,10 @@ def test_an_optimizer_over_many_leaves_is_no_loop():
     params, tx = [jnp.ones(2)] * 100, optax.chain(optax.clip_by_global_norm(1), optax.adam(0.1))
     report = diagnose.program_size(lambda g, s: tx.update(g, s), params, tx.init(params))
     assert report.ok and report.facts["equations"] > 1000
+
+
+def test_a_captured_data_set_gets_a_note():
+    table = jnp.ones((1000, 1000))
+    (note,) = diagnose.program_size(jax.jit(lambda w: table @ w), jnp.ones(1000)).notes
+    assert "float32[1000,1000], 4 MB" in note
+    assert not diagnose.program_size(jnp.dot, table, jnp.ones(1000)).notes

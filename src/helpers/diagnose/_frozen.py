@@ -58,7 +58,9 @@ def check_frozen(step: Step, state: Any, *batch: Any, frozen: str | Iterable[str
         _moved(path, start[path], moved[path]) for path in start if path in fixed & moved.keys()
     ]
     stuck = [
-        Finding("not-training", path, f"Did not change in {steps} steps.", _STUCK_FIX)
+        Finding(
+            "not-training", path or "the state", f"Did not change in {steps} steps.", _STUCK_FIX
+        )
         for path in trainable
         if path not in moved
     ]
@@ -149,7 +151,7 @@ def _moved(path: str, before: Any, after: Any) -> Finding:
             "Give these leaves optax.set_to_zero() in optax.partition, and check their labels. "
             "optax.masked does not freeze: it passes the raw gradient through."
         )
-    return Finding("frozen-moved", path, message, fix)
+    return Finding("frozen-moved", path or "the state", message, fix)
 
 
 def _shrank_evenly(before: Any, after: Any) -> bool:

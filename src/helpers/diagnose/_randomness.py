@@ -17,7 +17,7 @@ from helpers.diagnose._steps import Step, need_step, state_in, to_host
 from helpers.diagnose._tracing import UNTRACEABLE, Program, trace, walk, why_untraceable
 
 _STEPS = 3
-_DRAWS = ("random_bits", "random_gamma")
+_DRAWS = ("random_bits", "raw_bits", "random_gamma", "random_poisson")
 _FROM_BATCH = 1  # the mark on a value that depends on the batch
 _SAMPLERS = re.compile(r"jax[/\\]_src[/\\]random")
 
@@ -28,6 +28,7 @@ class _Use(NamedTuple):
     call: Site  # the call of jax.random that it belongs to
     from_batch: bool
     after_gradient: bool
+    is_shared: bool  # one key for all the examples of a vmap
 
 
 def check_randomness(step: Step, state: Any, *batch: Any) -> Report:
@@ -43,7 +44,9 @@ def check_randomness(step: Step, state: Any, *batch: Any) -> Report:
     except NotImplementedError as error:
         return not_checked("check_randomness", f"an operation cannot be run on its own: {error}")
 
-    findings = list(dict.fromkeys([*frozen, *_repeated(steps), *_reused(steps[0])]))
+    findings = list(
+        dict.fromkeys([*frozen, *_repeated(steps), *_reused(steps[0]), *_shared(steps[0])])
+    )
     draws = [use for use in steps[0] if use.site.name in _DRAWS]
     notes = []
     if any(use.from_batch for use in draws):
@@ -104,8 +107,10 @@ class _Recorder:
         self.after_gradient |= backward
         if site.name in (*_DRAWS, "random_split") and not backward:
             data, from_batch = to_host(inputs[0].array), inputs[0].mark is not None
+            call = _sampler_call(site)
+            is_shared = data.ndim == 1 and "vmap(" in call.scopes()
             self.uses += [
-                _Use(key.tobytes(), site, _sampler_call(site), from_batch, self.after_gradient)
+                _Use(key.tobytes(), site, call, from_batch, self.after_gradient, is_shared)
                 for key in data.reshape(-1, data.shape[-1])
             ]
         return self.accept(inputs, operation(*(value.array for value in inputs)), None)
@@ -151,6 +156,16 @@ def _repeated(steps: list[list[_Use]]) -> list[Finding]:
                 findings.append(Finding("repeated-draw", use.site.where(), message, fix))
         earlier |= {use.key for use in draws}
     return findings
+
+
+def _shared(uses: list[_Use]) -> list[Finding]:
+    message = "The draw{} has one key for the whole vmap, so every example gets the same numbers."
+    fix = "Split the key into one for each example, and map over the keys too."
+    return [
+        Finding("reused-key", use.site.where(), message.format(_in_module(use.site)), fix)
+        for use in uses
+        if use.is_shared and use.site.name in _DRAWS
+    ]
 
 
 def _device(site: Site) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from helpers._trees import differences, leaves_by_path
 from helpers.diagnose._report import Finding, Report, counted, not_checked
+from helpers.diagnose._signature import changes, signature
 from helpers.diagnose._steps import (
     Step,
     advance,
@@ -21,6 +22,7 @@ _LOST_FIX = (
     "Save and restore the whole state. Without opt_state, Adam's moments and the schedule "
     "start again; without the step or the key, so does the randomness."
 )
+_TEMPLATE_FIX = "Restore into a template. Without one, named tuples come back as lists and dicts."
 _REBUILT_FIX = (
     "Every leaf was restored exactly, so the difference is in what is rebuilt and not saved. "
     "Give the template the run's own optimizer and schedule: a checkpoint holds only its count."
@@ -64,7 +66,12 @@ def check_resume(
         return _failed(found, f"straight after the restore at step {stop}", stop, _LOST_FIX)
     for number, batch in enumerate(listed[stop:], start=stop + 1):
         before, state = state, advance(step, state, batch)
-        resumed = advance(step, resumed, batch)
+        try:
+            resumed = advance(step, resumed, batch)
+        except (AttributeError, TypeError, ValueError):
+            if not (found := _other_containers(before, resumed)):
+                raise
+            return _failed(found, f"straight after the restore at step {stop}", stop, _TEMPLATE_FIX)
         if found := _differing(state, resumed):
             if _differing(state, advance(step, before, batch)):
                 reason = "the step gives two results for one input, so no two runs would agree"
@@ -91,12 +98,20 @@ def _differing(expected: Any, resumed: Any) -> dict[str, str]:
     }
 
 
+def _other_containers(expected: Any, resumed: Any) -> dict[str, str]:
+    return {
+        path: f"The step fails on the restored state, in which {text}."
+        for path, aspect, text in changes(signature(expected), signature(resumed))
+        if aspect == "structure"
+    }
+
+
 def _failed(found: dict[str, str], when: str, step: int, fix: str) -> Report:
     path, message = next(iter(found.items()))
     message += f" This is {when}."
     if len(found) > 1:
         parts = ", ".join(dict.fromkeys(path.partition("/")[0] for path in found))
         message += f" In all, {len(found)} leaves differ, in {parts}."
-    finding = Finding("resume-differs", path, message, fix)
+    finding = Finding("resume-differs", path or "the state", message, fix)
     facts = {"step": step, "leaves": list(found)}
     return Report("check_resume", f"the resumed run differs {when}", [finding], facts=facts)

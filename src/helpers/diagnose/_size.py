@@ -6,14 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from helpers.diagnose._report import Finding, Report, counted, not_checked
+from helpers._trees import describe_leaf
+from helpers.diagnose._report import Finding, Report, counted, not_checked, size_text
 from helpers.diagnose._sites import Line, Site, describe
 from helpers.diagnose._steps import need_function, need_positive
 from helpers.diagnose._tracing import CALLS, UNTRACEABLE, trace, walk, why_untraceable
+from helpers.diagnose._versions import opened
 
 # With no limit given, a loop is a fault if it is long, large, and much of the program.
 _LONG_LOOP, _LARGE_LOOP, _LOOP_SHARE = 50, 300, 0.25
 _HUGE_PROGRAM = 50_000
+_LARGE_CONSTANT = 2_000_000  # bytes
 _PER_LEAF = re.compile(r"[/\\](optax[/\\]|_src[/\\]tree_util\.py)")
 _LOOP_FIX = (
     "Tracing unrolls a Python loop. If its passes are independent, vectorise: work on whole arrays "
@@ -50,10 +53,11 @@ def program_size(fn: Callable[..., Any], *args: Any, limit: int | None = None) -
     if limit is not None:
         need_positive(limit, "limit", "equations")
     try:
-        tallies = _tally(trace(fn, args).jaxpr)
+        jaxpr = trace(fn, args).jaxpr
     except UNTRACEABLE as error:
         return not_checked("program_size", why_untraceable(error))
 
+    tallies = _tally(jaxpr)
     lines = sorted(tallies, key=lambda line: -tallies[line].equations)
     total = sum(tally.equations for tally in tallies.values())
     loops = {line: tallies[line].loop() for line in lines}
@@ -80,7 +84,20 @@ def program_size(fn: Callable[..., Any], *args: Any, limit: int | None = None) -
         by_line[describe(line)] += tallies[line].equations
     rows = [(f"{count:,}", where) for where, count in by_line.most_common(5)]
     facts = {"equations": total, "by_line": dict(by_line)}
-    return Report("program_size", summary, findings, facts=facts, _rows=rows)
+    return Report("program_size", summary, findings, [], _captured(jaxpr), facts, rows)
+
+
+def _captured(jaxpr: Any) -> list[str]:
+    """A note on the largest captured array, if it is large. Older JAX compiles it in."""
+    calls = [site.eqn.params["jaxpr"] for site in walk(jaxpr) if site.name == "jit"]
+    arrays = [array for closed in (jaxpr, *calls) for array in opened(closed)[1]]
+    sizes = {a.size * a.dtype.itemsize: a for a in arrays if hasattr(a, "dtype")}
+    if (size := max(sizes, default=0)) < _LARGE_CONSTANT:
+        return []
+    return [
+        f"The function captures {describe_leaf(sizes[size])}, {size_text(size)}. Pass it as an "
+        "argument: a captured array may be copied into the program, which slows compiling."
+    ]
 
 
 def _tally(jaxpr: Any) -> dict[Line | None, _Tally]:
