@@ -1,0 +1,20 @@
+import pytest
+
+from helpers.errors import expect_error
+
+
+def test_prints_the_matching_line_without_folders_or_addresses(capsys):
+    with expect_error(ValueError, "bad"):
+        raise ValueError(
+            "first\nbad <f at 0x7f3a> in /home/me/run/file.py at ./opt_state/1/1\nlast"
+        )
+    assert capsys.readouterr().out == "ValueError: bad <f> in .../file.py at ./opt_state/1/1\n"
+
+
+def test_no_error_other_words_and_another_type_all_fail():
+    with pytest.raises(AssertionError, match="raised nothing"), expect_error(ValueError, "bad"):
+        pass
+    with pytest.raises(AssertionError, match="to say 'bad'"), expect_error(ValueError, "bad"):
+        raise ValueError("fine")
+    with pytest.raises(KeyError), expect_error(ValueError, "bad"):
+        raise KeyError("bad")
