@@ -1,0 +1,55 @@
+"""Solutions for lesson 3, Freezing."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from helpers import exercises
+
+
+# 3.1. The first entry of a path is the top-level key and the last is the leaf's own name, however
+# deep it lies. Searching the whole path for "head" would also catch a layer such as "head_adapter".
+def head_and_biases(params):
+    def label(path, leaf):
+        return "trainable" if path[0].key == "head" or path[-1].key == "bias" else "frozen"
+
+    return jax.tree_util.tree_map_with_path(label, params)
+
+
+exercises.check("03.1", head_and_biases)
+
+
+# 3.2. There were two faults. `masked` passed the backbone's gradients through as updates, and the
+# clipping counted them. Inside a partition, neither the clipping nor AdamW sees the backbone.
+def fine_tuning_optimizer(params):
+    def label(path, leaf):
+        return "frozen" if path[0].key == "backbone" else "trainable"
+
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2, weight_decay=0.1))
+    labels = jax.tree_util.tree_map_with_path(label, params)
+    return optax.partition({"trainable": tx, "frozen": optax.set_to_zero()}, labels)
+
+
+exercises.check("03.2", fine_tuning_optimizer)
+
+
+# 3.3. The count lives in the optimizer's state, because a Python variable would be read only once,
+# during tracing. While we wait, we discard both results of `tx`: its updates and its new state.
+# Optax has this ready-made: optax.conditionally_mask(tx, lambda count: count >= steps).
+def delayed(tx, steps):
+    def init(params):
+        return jnp.zeros((), jnp.int32), tx.init(params)
+
+    def update(grads, state, params=None):
+        count, inner = state
+        running = tx.update(grads, inner, params)
+        waiting = jax.tree.map(jnp.zeros_like, grads), inner
+        updates, inner = jax.tree.map(partial(jnp.where, count >= steps), running, waiting)
+        return updates, (count + 1, inner)
+
+    return optax.GradientTransformation(init, update)
+
+
+exercises.check("03.3", delayed)

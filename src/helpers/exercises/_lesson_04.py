@@ -1,0 +1,144 @@
+"""Checks for lesson 04, checkpoint pitfalls."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import serialization
+from flax.training.train_state import TrainState
+
+from helpers._trees import is_key
+from helpers.exercises._grading import Hint
+from helpers.exercises._probes import trees_equal
+
+_TX = optax.adam(optax.linear_schedule(0.1, 0.01, 20))
+_MOST_REPEATED, _MOST_KEPT = 4, 2
+
+
+class _KeyedState(TrainState):
+    key: jax.Array
+
+
+class _Stopped(Exception):
+    """Stands for the process being killed."""
+
+
+def _dense(rng: np.random.Generator, inputs: int, outputs: int) -> dict[str, np.ndarray]:
+    return {
+        "kernel": rng.standard_normal((inputs, outputs), np.float32),
+        "bias": rng.standard_normal(outputs, np.float32),
+    }
+
+
+@jax.jit
+def _step(state: TrainState, batch: jax.Array) -> TrainState:
+    return state.apply_gradients(grads=jax.tree.map(lambda leaf: leaf - batch, state.params))
+
+
+def _warm_start(answer: Callable[[bytes, Any], Any]) -> None:
+    rng = np.random.default_rng(0)
+    saved = {name: _dense(rng, 3, 3) for name in ("stem", "head", "wider", "plain", "dropped")}
+    fresh: dict[str, Any] = {
+        "stem": _dense(rng, 3, 3),
+        "head": _dense(rng, 3, 2),
+        "wider": _dense(rng, 5, 3),
+        "plain": {"kernel": _dense(rng, 3, 3)["kernel"]},
+        "added": _dense(rng, 3, 3),
+    }
+    blob = serialization.to_bytes(TrainState.create(apply_fn=None, params=saved, tx=_TX))
+    result = answer(blob, jax.tree.map(np.copy, fresh))
+
+    if not isinstance(result, Mapping) or set(result) != set(fresh):
+        raise Hint("Return the new model's layers: all of them, and none that only the file has.")
+    if not trees_equal(result["stem"], saved["stem"]):
+        raise Hint("A layer that fits was not taken from the file. Look at the file's top level.")
+    reasons = {
+        "head": "A layer of another shape came from the file. Nothing checks shapes but you.",
+        "wider": "Only this layer's bias fits, not its kernel. Take a layer whole or not at all.",
+        "plain": "The saved layer has a bias and the new one has none, so it does not fit.",
+        "added": "A layer that the file lacks should keep its new values.",
+    }
+    for layer, reason in reasons.items():
+        if not trees_equal(result[layer], fresh[layer]):
+            raise Hint(reason)
+
+
+def _keyed_state(seed: int, steps: int) -> Any:
+    params = _dense(np.random.default_rng(seed), 3, 2)
+    state = _KeyedState.create(apply_fn=None, params=params, tx=_TX, key=jax.random.key(seed))
+    for i in range(steps):
+        state = _step(state, np.float32(i))
+    return state
+
+
+def _save_and_restore(save: Callable[[Any], bytes], restore: Callable[[bytes, Any], Any]) -> None:
+    # Both are saved before either is restored, so a state kept in a global does not pass.
+    states = [_keyed_state(seed=1, steps=3), _keyed_state(seed=2, steps=5)]
+    blobs = [save(state) for state in states]
+    for state, blob in zip(states, blobs, strict=True):
+        if not isinstance(blob, bytes):
+            raise Hint(f"`save` must return bytes; got {type(blob).__name__}.")
+        restored = restore(blob, _keyed_state(seed=0, steps=0))
+        if not isinstance(restored, _KeyedState):
+            raise Hint(f"`restore` must return a state; got {type(restored).__name__}.")
+        if not trees_equal((restored.params, restored.step), (state.params, state.step)):
+            raise Hint("The parameters and the step must come back as they were saved.")
+        if jax.tree.structure(restored.opt_state) != jax.tree.structure(state.opt_state):
+            raise Hint("The optimizer's state has lost its named tuples. What supplies those?")
+        if not trees_equal(restored.opt_state, state.opt_state):
+            raise Hint("After your restore, Adam's averages and the schedule start again.")
+        if not is_key(restored.key):
+            raise Hint("`state.key` was a typed key when it was saved, and now it is not.")
+        if restored.key != state.key:
+            raise Hint("The resumed run would draw other random numbers than the saved one.")
+
+
+def _train_resumably(answer: Callable[..., Any]) -> None:
+    batches = list(np.arange(14, dtype=np.float32))  # each batch is its own position
+
+    def new_state() -> TrainState:
+        params = jax.device_put(_dense(np.random.default_rng(0), 3, 2))
+        return TrainState.create(apply_fn=None, params=params, tx=_TX)
+
+    def attempt(folder: Path, finished: int, stop: int | None) -> Any:
+        def step(state: TrainState, batch: Any) -> TrainState:
+            position, taken = int(batch), int(state.step)
+            if position != taken:
+                raise Hint(
+                    f"A state that had taken {taken} steps was given batches[{position}]. "
+                    "Which batch comes next after the one that a checkpoint was saved at?"
+                )
+            if position < finished - _MOST_REPEATED:
+                raise Hint(
+                    f"Stopped after {finished} steps, the run went back to step {position}. "
+                    f"It may repeat at most {_MOST_REPEATED}."
+                )
+            if position == stop:
+                raise _Stopped
+            return _step(state, batch)
+
+        with contextlib.suppress(_Stopped):
+            return answer(folder, new_state(), step, batches)
+
+    with tempfile.TemporaryDirectory() as name:
+        for finished, stop in [(0, 7), (7, 10), (10, None)]:
+            result = attempt(Path(name), finished, stop)
+        kept = len(list(Path(name).iterdir()))
+
+    expected = new_state()
+    for batch in batches:
+        expected = _step(expected, batch)
+    if not isinstance(result, TrainState) or int(result.step) != len(batches):
+        raise Hint("Return the state after the last batch.")
+    if not trees_equal(result, expected):
+        raise Hint("The batches were right, but the result differs. Is the whole state restored?")
+    if kept > _MOST_KEPT:
+        raise Hint(f"The run resumes exactly, but it leaves {kept} checkpoints in the folder.")
+
+
+CHECKS = {"04.1": _warm_start, "04.2": _save_and_restore, "04.3": _train_resumably}
