@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from helpers import exercises, models, runtime
-from helpers.training._stateful import create_stateful_state, stateful_train_step
+from helpers.training import create_stateful_state, stateful_train_step
 
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.random((8, 8, 8, 1), np.float32)
@@ -23,14 +23,21 @@ class DropoutOnly(nn.Module):
     @nn.compact
     def __call__(self, images, train=False):
         x = images.reshape(len(images), -1)
-        return nn.Dense(10)(nn.Dropout(0.5, deterministic=not train)(x))
+        return nn.Dense(10, kernel_init=nn.initializers.uniform())(
+            nn.Dropout(0.5, deterministic=not train)(x)
+        )
 
 
-def test_the_lesson_and_the_package_train_alike(lesson_code):
+@pytest.fixture(scope="module")
+def new_state():
+    return create_stateful_state(models.CNN(), optax.sgd(0.1), IMAGES, seed=3)
+
+
+def test_the_lesson_and_the_package_train_alike(lesson_code, new_state):
     names = "CNN", "StatefulTrainState", "create_stateful_state", "update", "stateful_train_step"
     lesson = lesson_code("10", *names)
     written = lesson["create_stateful_state"](lesson["CNN"](), optax.sgd(0.1), IMAGES, seed=3)
-    packaged = create_stateful_state(models.CNN(), optax.sgd(0.1), IMAGES, seed=3)
+    packaged = new_state
     for _ in range(3):
         written, written_metrics = lesson["stateful_train_step"](written, IMAGES, LABELS)
         packaged, metrics = stateful_train_step(packaged, IMAGES, LABELS)
@@ -48,8 +55,8 @@ def test_a_model_with_dropout_alone_gets_a_new_mask_at_each_step():
     assert state.batch_stats == {}
 
 
-def test_the_cnn_with_an_axis_name_equals_one_device():
-    variables = jax.jit(models.CNN().init)(jax.random.key(0), IMAGES)
+def test_the_cnn_with_an_axis_name_equals_one_device(new_state):
+    variables = {"params": new_state.params, "batch_stats": new_state.batch_stats}
 
     def forward(axis_name):
         model = models.CNN(dropout=0.0, axis_name=axis_name)

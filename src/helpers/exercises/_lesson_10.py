@@ -1,5 +1,6 @@
 """Checks for lesson 10: BatchNorm and dropout."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,20 @@ import optax
 
 from helpers.exercises._grading import Hint
 from helpers.exercises._probes import trees_close, trees_equal
-from helpers.training._stateful import create_stateful_state, stateful_train_step
+from helpers.training._stateful import StatefulTrainState, stateful_train_step
 
 
 def _inputs(seed: int = 0) -> np.ndarray:
     return np.random.default_rng(seed).normal(2, 1.5, size=(32, 6)).astype(np.float32)
+
+
+def _variables(model: nn.Module, *modes: bool) -> Any:
+    """Values of the right shapes, fit for a variance too. A real `init` is slow to compile."""
+    shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), _inputs(), *modes))
+    random = np.random.default_rng(0)
+    return jax.tree.map(
+        lambda leaf: random.uniform(0.1, 0.5, leaf.shape).astype(leaf.dtype), shapes
+    )
 
 
 def _check_port(port: Callable[..., Any]) -> None:
@@ -55,11 +65,22 @@ class _Probe(nn.Module):
         return nn.Dense(3)(nn.Dropout(self.dropout, deterministic=not train)(x))
 
 
+@functools.cache  # a new model or optimizer would compile the steps again at every check
+def _probe_state(dropout: float, learning_rate: float) -> StatefulTrainState:
+    model = _Probe(dropout)
+    return StatefulTrainState.create(
+        apply_fn=model.apply,
+        tx=optax.sgd(learning_rate),
+        key=jax.random.key(0),
+        **_variables(model),
+    )
+
+
 def _check_step(step: Callable[..., Any]) -> None:
     x, labels = _inputs(), np.arange(32, dtype=np.int32) % 3
 
     # Without dropout there is one right result, however the step derives its keys.
-    state = expected = create_stateful_state(_Probe(0.0), optax.sgd(0.1), x)
+    state = expected = _probe_state(dropout=0.0, learning_rate=0.1)
     for seed in (1, 2):
         with jax.default_matmul_precision("highest"):
             previous, (state, _) = state, step(state, _inputs(seed), labels)
@@ -72,7 +93,7 @@ def _check_step(step: Callable[..., Any]) -> None:
             raise Hint("The parameters no longer take one optimizer step on the training loss.")
 
     # With the weights held still and one batch, only a new mask can change the loss.
-    start = create_stateful_state(_Probe(0.5), optax.sgd(0.0), x)
+    start = _probe_state(dropout=0.5, learning_rate=0.0)
 
     def losses(state: Any) -> list[float]:
         seen = []
@@ -115,13 +136,13 @@ def _observe(model: nn.Module, variables: Any, *modes: bool) -> tuple[Any, Any, 
         return (logits**2).mean(), (logits, changed["batch_stats"])
 
     with jax.default_matmul_precision("highest"):
-        grads, (logits, statistics) = jax.jit(jax.grad(loss_fn, has_aux=True))(variables["params"])
+        grads, (logits, statistics) = jax.grad(loss_fn, has_aux=True)(variables["params"])
     return logits, statistics, grads
 
 
 def _check_frozen_backbone(classifier: Callable[..., nn.Module]) -> None:
     reference = _Classifier()
-    variables = jax.jit(lambda key: reference.init(key, _inputs(), False, False))(jax.random.key(0))
+    variables = _variables(reference, False, False)
     stored = variables["batch_stats"]
 
     logits, statistics, grads = _observe(classifier(frozen=True), variables, True)
