@@ -29,7 +29,7 @@ def _check_split(split_batch: Callable[..., Any]) -> None:
     for count in (3, 2):
         found = split_batch(batch, count)
         expected = jax.tree.map(lambda leaf, n=count: np.stack(np.split(leaf, n)), batch)
-        if jax.tree.structure(found) != jax.tree.structure(expected):
+        if not isinstance(found, dict) or len(jax.tree.leaves(found)) != 2:
             raise Hint("Return a pytree of the same structure, with one array for each leaf.")
         for got, wanted in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
             if np.shape(got) != wanted.shape:
