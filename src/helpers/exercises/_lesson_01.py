@@ -14,7 +14,7 @@ _WALKERS = 100
 
 
 def _gradient_per_example(answer: Callable[..., Any]) -> None:
-    calls = []
+    calls: list[None] = []
 
     def loss_fn(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:
         calls.append(None)
@@ -37,7 +37,7 @@ def _gradient_per_example(answer: Callable[..., Any]) -> None:
 
     twice_error = 2 * (xs @ w + 0.5 - ys)
     expected = {"w": twice_error[:, None] * xs, "b": twice_error}
-    if jax.tree.structure(found) != jax.tree.structure(expected):
+    if not isinstance(found, dict) or found.keys() != expected.keys():
         raise Hint("The result should be a pytree like params, holding gradients and nothing else.")
     if np.shape(found["w"]) == w.shape:
         raise Hint("That is one gradient for the whole batch. Keep the examples apart.")
