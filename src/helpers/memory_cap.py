@@ -40,14 +40,14 @@ def run(fn: Callable[..., Any], *args: Any, spare_bytes: int) -> Any:
     # It gets flat lists too, since the same goes for a pytree such as a TrainState.
     leaves, structure = jax.tree.flatten(args)
     arrays = [np.asarray(leaf) for leaf in leaves]
-    flat = jax.jit(lambda *flat: jax.tree.leaves(fn(*structure.unflatten(flat))))
+    flat = jax.jit(lambda *flat: jax.tree.leaves(fn(*jax.tree.unflatten(structure, flat))))
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         program = serialize_executable.serialize(flat.lower(*arrays).compile())
 
     outcome = _ask_child((program, arrays, int(spare_bytes)))
     if isinstance(outcome, str):
         raise jax.errors.JaxRuntimeError(outcome)
-    return jax.tree.structure(jax.eval_shape(fn, *args)).unflatten(outcome)
+    return jax.tree.unflatten(jax.tree.structure(jax.eval_shape(fn, *args)), outcome)
 
 
 def _ask_child(job: Any) -> list[np.ndarray] | str:

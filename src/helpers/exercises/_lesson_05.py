@@ -83,7 +83,7 @@ def _check_masked_grad(masked_grad: Callable[..., Any]) -> None:
     for mask in (uneven, padded_end):
         wanted, whole_bytes = _run_on_cpu(whole, params, inputs, mask)
         got, used = _run_on_cpu(answer, params, inputs, mask)
-        if jax.tree.structure(got) != jax.tree.structure(wanted):
+        if not isinstance(got, dict) or got.keys() != wanted.keys():
             raise Hint("return the gradient alone, a pytree like params.")
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(got)):
             raise Hint("a piece that holds only padding gives NaN. What is it divided by?")
