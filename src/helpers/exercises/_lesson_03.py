@@ -46,7 +46,7 @@ def _head_and_biases(answer: Callable[[Any], Any]) -> None:
     }
     names = list(leaves_by_path(params))
     labels = answer(params)
-    if jax.tree.structure(labels) != jax.tree.structure(params):
+    if len({jax.tree.structure(labels), jax.tree.structure(params)}) > 1:
         raise Hint("The labels need the structure of `params`, with one string for each array.")
     labelled = dict(zip(names, jax.tree.leaves(labels), strict=True))
     if not all(isinstance(x, str) and x in ("trainable", "frozen") for x in labelled.values()):

@@ -88,7 +88,7 @@ def _save_and_restore(save: Callable[[Any], bytes], restore: Callable[[bytes, An
             raise Hint(f"`restore` must return a state; got {type(restored).__name__}.")
         if not trees_equal((restored.params, restored.step), (state.params, state.step)):
             raise Hint("The parameters and the step must come back as they were saved.")
-        if jax.tree.structure(restored.opt_state) != jax.tree.structure(state.opt_state):
+        if len({jax.tree.structure(s.opt_state) for s in (restored, state)}) > 1:
             raise Hint("The optimizer's state has lost its named tuples. What supplies those?")
         if not trees_equal(restored.opt_state, state.opt_state):
             raise Hint("After your restore, Adam's averages and the schedule start again.")
