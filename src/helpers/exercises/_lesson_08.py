@@ -1,6 +1,7 @@
 """Checks for lesson 08."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -87,6 +88,8 @@ def _check_fsdp_loss(loss: Callable[..., Any]) -> None:
     for mesh in _meshes():
         specs = (P("data"), P(None, "data"), P("data"), P("data"))
         parallel = jax.shard_map(loss, mesh=mesh, in_specs=specs, out_specs=P())
+        # Trace it alone first: under grad, JAX 0.12 loses the message about replication.
+        _run(partial(jax.eval_shape, parallel), *arguments)
         found, expected = (
             _run(jax.jit(jax.value_and_grad(function, argnums=(0, 1))), *arguments)
             for function in (parallel, whole_loss)
