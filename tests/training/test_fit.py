@@ -98,7 +98,8 @@ def test_a_mesh_splits_the_batch_and_gives_the_same_result(toy, kind, stream):
         )
         return toy.step(state, x, y)
 
-    state, history = toy.fit(step, mesh=mesh, stream=stream)
+    with jax.set_mesh(mesh if kind == AxisType.Explicit else None):
+        state, history = toy.fit(step, mesh=mesh, stream=stream)
     expected, expected_history = toy.fit()
     assert set(shards) == {(2, 3)} and len(state["w"].devices()) == 4
     assert_close((state["w"], history), (expected["w"], expected_history))

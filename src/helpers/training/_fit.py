@@ -63,11 +63,11 @@ def fit(
         raise NotImplementedError("fit runs in one process; lesson 8 has a loop for several hosts")
     feed = make_feed(train, int(batch_size), int(seed), steps_per_epoch, stream)
     runner = Runner(step, state, feed, mesh)
-    state, record, total = runner.start, Record({}), epochs * feed.steps_per_epoch
     names = list(runner.names)
     if validation is not None:  # tracing now finds a fault in eval_step before the first epoch
         names += [f"validation_{n}" for n in metric_names(eval_step, state, validation, batch_size)]
 
+    state, record, total = runner.start, Record({}), epochs * feed.steps_per_epoch
     if checkpoint_dir is not None:
         fresh = Record({**_data_settings(train, feed, validation), "metrics": names})
         state, record = resume(checkpoint_dir, state, fresh)
@@ -81,7 +81,9 @@ def fit(
     chunks = one_ahead(feed.chunks(spans, record.position))
     label = f"resumed at step {record.done}" if record.done else "training"
     bar = tqdm(desc=label, total=total, initial=record.done, unit="step", disable=not progress)
-    with bar, contextlib.closing(chunks):
+    # The caller may have set the same mesh with Explicit axes, which would clash with ours.
+    on_mesh = jax.set_mesh(runner.mesh) if runner.mesh else contextlib.nullcontext()
+    with bar, on_mesh, contextlib.closing(chunks):
         for chunk in chunks:
             for newer, metrics in runner.run(state, chunk, record.done):
                 state = newer
