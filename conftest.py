@@ -9,6 +9,10 @@ import pytest
 
 ROOT = Path(__file__).parent
 
+# Where one of these is false, a lesson's cell says that it was skipped, unlike its stored output.
+_PLATFORM_CONDITIONS = [("memory_cap", "available"), ("multihost", "host_name_is_loopback")]
+_UNAVAILABLE = pytest.StashKey[str]()
+
 # The stored outputs come from a CPU. Set JAX_PLATFORMS yourself to test on anything else.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
@@ -28,10 +32,25 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    if importlib.util.find_spec("torch") is None:
-        for item in items:
-            if item.path.name == "11_pytorch_weights.ipynb":
-                item.add_marker(pytest.mark.skip(reason="lesson 11 needs torch"))
+    for item in items:
+        if item.path.suffix != ".ipynb":
+            continue
+        if item.path.name.startswith("11_") and importlib.util.find_spec("torch") is None:
+            item.add_marker(pytest.mark.skip(reason="lesson 11 needs torch"))
+        for module, condition in _PLATFORM_CONDITIONS:
+            if f"if {module}.{condition}():" not in item.cell.source:
+                continue
+            if not getattr(importlib.import_module(f"helpers.{module}"), condition)():
+                # Later cells need this one to run, so it is reported as skipped afterwards.
+                item.options["check"] = False
+                item.stash[_UNAVAILABLE] = f"{module}.{condition}() is false on this machine"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    yield
+    if _UNAVAILABLE in item.stash:
+        pytest.skip(item.stash[_UNAVAILABLE])
 
 
 def _forbid_skip(report: pytest.TestReport | pytest.CollectReport) -> None:

@@ -5,7 +5,8 @@ import subprocess
 import sys
 
 COURSE_URL = ""
-if "COLAB_RELEASE_TAG" in os.environ or "KAGGLE_KERNEL_RUN_TYPE" in os.environ:
+on_colab = "google.colab" in sys.modules or "COLAB_RELEASE_TAG" in os.environ
+if on_colab or "KAGGLE_KERNEL_RUN_TYPE" in os.environ:
     wheel = "jax_training_course-*-any.whl"
     uploaded = glob.glob(wheel) + glob.glob(f"/kaggle/input/**/{wheel}", recursive=True)
     if not (uploaded or COURSE_URL):

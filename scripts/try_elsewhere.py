@@ -19,6 +19,7 @@ COLAB_STARTUP = """
 import sys, types
 import matplotlib, numpy
 sys.modules["google.colab"] = types.ModuleType("google.colab")
+sys.modules["google.colab"].output = types.ModuleType("output")  # JAX imports it on Colab
 """
 
 
@@ -29,6 +30,7 @@ class Sandbox:
 
     def run(self, *arguments: object, **variables: str) -> None:
         command = [self.python, *map(str, arguments)]
+        variables["PYDEVD_DISABLE_FILE_VALIDATION"] = "1"  # an old ipykernel's start-up warning
         subprocess.run(command, cwd=self.folder, env=os.environ | variables, check=True)
 
     def install(self, *arguments: object) -> None:

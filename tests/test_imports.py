@@ -30,7 +30,9 @@ def test_diagnose_knows_nothing_of_the_courses_own_state_models_or_data():
             imported = re.findall(
                 r"(?m)^\s*(?:from|import) helpers\W+(\w+)", path.read_text("utf-8")
             )
-            assert all(name == "diagnose" or name.startswith("_") for name in imported), path
+            assert all(
+                name in ("diagnose", "checkpoints") or name.startswith("_") for name in imported
+            ), path
 
 
 def test_nothing_imports_jaxs_private_modules():

@@ -28,6 +28,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - name: Keep lesson 8's processes on loopback
+        run: |
+          sudo sed -i "/$(hostname)/d" /etc/hosts
+          echo "127.0.0.1 $(hostname)" | sudo tee -a /etc/hosts
       - run: make ${{ matrix.targets }}
         env:
           COURSE_NO_SKIP: "1"

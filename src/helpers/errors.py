@@ -32,7 +32,8 @@ def expect_error(kind: type[Exception], match: str, *, brief: bool = False) -> I
         for pattern, replacement in _PERSONAL:
             text = pattern.sub(replacement, text)
         text = f"{type(error).__name__}: {text.strip()}"
-        print(textwrap.fill(text, 96, subsequent_indent="  ", break_on_hyphens=False))
+        for line in text.splitlines():
+            print(textwrap.fill(line, 96, subsequent_indent="  ", break_on_hyphens=False))
     else:
         raise AssertionError(f"expected {kind.__name__}, but the block raised nothing")
 

@@ -15,10 +15,9 @@ def several_devices(at_least: int = 2) -> list[Any]:
 
     Call it before the first JAX operation: the number of CPU devices is fixed when JAX starts.
     It simulates four, unless `at_least` or the variable JAX_NUM_CPU_DEVICES asks for more.
+    Wait for each step's result in a loop on them: when simulated devices outnumber the cores,
+    the collectives of several queued steps can deadlock.
     """
-    # Collectives from several queued steps can wait on each other for ever when simulated
-    # devices outnumber the cores. Without a queue they cannot.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
     if jax.config.jax_num_cpu_devices < at_least:  # type: ignore[attr-defined]
         with contextlib.suppress(RuntimeError):  # JAX has started: see what it has
             jax.config.update("jax_num_cpu_devices", max(at_least, _SIMULATED))

@@ -5,7 +5,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, serialization
 
-from helpers import diagnose
+from helpers import checkpoints, diagnose
 
 SCHEDULE = optax.cosine_decay_schedule(1e-2, 10)
 
@@ -94,6 +94,16 @@ def test_a_managers_latest_step_by_a_relative_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert diagnose.diff_checkpoint("run", {"w": jnp.ones(10)}).ok
     assert diagnose.diff_checkpoint("run/9", {"w": jnp.ones(9)}).ok
+
+
+def test_the_courses_own_checkpoints(tmp_path, new_state, found):
+    def tree(tx):
+        return {"state": new_state(tx), "key": jax.random.key(0)}
+
+    checkpoints.save(tmp_path, 7, tree(optax.adamw(SCHEDULE)))
+    assert diagnose.diff_checkpoint(tmp_path, tree(optax.adamw(SCHEDULE))).ok
+    report = diagnose.diff_checkpoint(tmp_path, tree(optax.adamw(0.1)))
+    assert found(report) == [("extra", "state/opt_state/2/count")]
 
 
 def test_orbax_values_are_never_read(tmp_path):

@@ -24,6 +24,15 @@ def test_many_findings_of_one_kind_stay_short():
     assert len(str(report).splitlines()) == 7 and "96 more" in str(report)
 
 
+def test_text_wraps_alike_whatever_a_cells_number_is():
+    def text(cell, padding):
+        message = f"{'word ' * 12}{'x' * padding} from cell {cell}, line 3 and on"
+        return str(Report("c", "s", [Finding("k", "f.py:1: code", message, "f")]))
+
+    for padding in range(1, 30):
+        assert text(100, padding).replace("cell 100, line", "cell 1, line") == text(1, padding)
+
+
 def test_only_a_check_that_ran_and_found_nothing_passes():
     passed = Report("c", "fine", notes=["by the way"])
     assert passed.ok and passed and passed.raise_if_failed() is None

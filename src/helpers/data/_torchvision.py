@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from helpers._extras import require
+from helpers.extras import require
 
 SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
 _STALL_SECONDS = 15.0

@@ -29,7 +29,7 @@ def diff_checkpoint(path: str | os.PathLike[str], template: Any) -> Report:
     """Compare the paths, shapes and dtypes in a checkpoint with `template`'s.
 
     `path` is a Flax msgpack file, an Orbax checkpoint (only its metadata is read), or a
-    directory of steps, of which the latest is taken.
+    directory of steps, such as `fit` writes, of which the latest is taken.
     """
     trees = read_layout(path)
     wanted = {name: _as_stored(leaf) for name, leaf in leaves_by_path(template).items()}
@@ -40,7 +40,7 @@ def diff_checkpoint(path: str | os.PathLike[str], template: Any) -> Report:
         )
     layouts = {item: _unboxed(leaves_by_path(tree), wanted) for item, tree in trees.items()}
     item = max(layouts, key=lambda item: (len(layouts[item].keys() & wanted), len(layouts[item])))
-    saved = layouts[item]
+    saved = {name: _as_stored(leaf) for name, leaf in layouts[item].items()}
     found = differences(saved, wanted) or _empty_slots(trees[item], template)
 
     cause = _other_level(saved, wanted) or _device_axis(saved, wanted)
@@ -98,6 +98,8 @@ def _empty_slots(saved: Any, template: Any) -> list[Difference]:
         return {path for path in paths if re.search(r"(^|/)opt\w*/(.*/)?\d+$", path)}
 
     old, new, empty = slots(saved), slots(template), "an optimizer link with no state"
+    if isinstance(saved, dict) and any("/" in str(key) for key in saved):
+        return []  # a flat list of leaves, as in a manifest, has no place for an empty link
     missing = [Difference(path, "missing", "", empty) for path in sorted(new - old)]
     return missing + [Difference(path, "extra", empty, "") for path in sorted(old - new)]
 

@@ -68,7 +68,7 @@ def checkup(step: Step, state: Any, *batch: Any, frozen: str | Iterable[str] = (
         failed += [report.summary] if new else []
         passed += [name] if report.ok else []
         skipped += [f"{name}: {reason}" for reason in report.skipped]
-        notes += report.notes
+        notes += report.notes if name != "replicas" else []  # keys are check_randomness's affair
 
     summary = "; ".join(failed) or f"{counted(len(passed), 'check')} found nothing wrong"
     if skipped and not failed:

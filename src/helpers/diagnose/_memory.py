@@ -67,7 +67,7 @@ def memory_use(fn: Callable[..., Any], *args: Any, budget: float | None = None) 
     facts = {"arguments": use.arguments, "outputs": use.outputs, "temporaries": use.temporaries}
     rows = [(size_text(size), name) for name, size in facts.items()]
     rows += [(size_text(use.donated), "donated, so counted once")] if use.donated else []
-    rows += [(size_text(a.size), f"{a.text} at {a.site.where()}") for a in largest[:3]]
+    rows += [(size_text(a.size), f"{a.text}, made at {a.site.where()}") for a in largest[:3]]
     notes = [f"Donating the arguments that it replaces would save {size_text(saved)}."] * bool(
         saved
     )

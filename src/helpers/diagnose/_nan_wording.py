@@ -45,7 +45,7 @@ _FIXES = {
         "Keep indices in range: labels run from 0 to the number of classes less 1, "
         "and token ids stay below the size of the embedding."
     ),
-    ("cholesky", "lu", "triangular_solve"): (
+    ("cholesky", "lu", "triangular_solve", "custom_linear_solve"): (
         "The matrix is singular or not positive definite: add a small multiple of the identity."
     ),
 }
@@ -114,7 +114,7 @@ def _event(origin: Origin, site: Site) -> str:
         low, high = origin.operands[-1]
         index = low if low < 0 else high
         return f"Index {index} is out of range for a length of {length}, which gives {result}"
-    operands = [_number(operand) for operand in origin.operands]
+    operands = [_number(operand) for operand in origin.operands[:3]]
     if site.name == "integer_pow":
         operands.append(str(site.eqn.params["y"]))
     dtype = "" if origin.dtype == "float32" else f" in {origin.dtype}"

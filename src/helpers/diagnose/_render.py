@@ -1,5 +1,6 @@
 """A report as plain text and as HTML."""
 
+import re
 import textwrap
 from html import escape
 from typing import TYPE_CHECKING
@@ -8,6 +9,8 @@ if TYPE_CHECKING:
     from helpers.diagnose._report import Report
 
 _SHOWN = 4  # findings that share a kind and a fix; the rest are counted
+
+_PLACE = re.compile(r"\bcell \d+, line \d+")
 
 # No text or background colour is set, so both follow the notebook's theme.
 _CELL = (
@@ -35,15 +38,18 @@ def _remarks(report: "Report") -> list[tuple[str, str]]:
 
 
 def _wrap(text: str, indent: int) -> str:
+    """A place in a notebook wraps as one word of one width, whatever number its cell has."""
     first, rest = " " * indent, " " * (indent + 2)
-    return textwrap.fill(
-        text,
+    places, filler = iter(_PLACE.findall(text)), "\0" * len("cell 10, line 1")
+    wrapped = textwrap.fill(
+        _PLACE.sub(filler, text),
         96,
         initial_indent=first,
         subsequent_indent=rest,
         break_long_words=False,
         break_on_hyphens=False,
     )
+    return re.sub(filler, lambda _: next(places, ""), wrapped)
 
 
 def as_text(report: "Report") -> str:
@@ -51,7 +57,8 @@ def as_text(report: "Report") -> str:
     for rows, fix in _groups(report):
         for where, message in rows:
             together = f"  {where}  {message}"
-            lines += [together] if len(together) <= 96 else [f"  {where}", _wrap(message, 4)]
+            fits = len(together) <= 96 and ": " not in where  # source code gets its own line
+            lines += [together] if fits else [f"  {where}", _wrap(message, 4)]
         lines.append(_wrap(f"Fix: {fix}", 4))
     width = max((len(amount) for amount, _ in report._rows), default=0)
     lines += [f"  {amount:>{width}}  {owner}" for amount, owner in report._rows]

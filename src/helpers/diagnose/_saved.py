@@ -1,4 +1,4 @@
-"""Read a checkpoint's layout, from a msgpack file or from Orbax's metadata."""
+"""Read a checkpoint's layout: from a msgpack file, Orbax's metadata, or the course's manifest."""
 
 import os
 import re
@@ -8,6 +8,9 @@ import jax
 from etils import epath
 from flax import serialization
 
+from helpers.checkpoints._arrays import layout
+from helpers.checkpoints._directory import MANIFEST, locate, read_manifest, unfinished
+
 
 def read_layout(path: Any) -> dict[str, Any]:
     """The trees at `path`, by where each was found. Their leaves have a shape and a dtype."""
@@ -16,23 +19,28 @@ def read_layout(path: Any) -> dict[str, Any]:
             f"path must name a msgpack file or an Orbax directory; got {type(path).__name__}"
         )
     name = os.fspath(path)
-    start = epath.Path(name if "://" in name else os.path.abspath(os.path.expanduser(name)))
+    start = locate(name)
     if not start.exists():
         raise FileNotFoundError(f"there is no checkpoint at {name}: the path does not exist")
     found = _checkpoints(start, depth=3)
     if not found:
         raise ValueError(f"{name} holds no finished Orbax checkpoint and no numbered msgpack file")
-    return {
-        str(item)[len(str(start)) + 1 :]: _orbax(item) if item.is_dir() else _msgpack(item)
-        for item in found
-    }
+    return {str(item)[len(str(start)) + 1 :]: _read(item) for item in found}
+
+
+def _read(path: epath.Path) -> Any:
+    if not path.is_dir():
+        return _msgpack(path)
+    if (path / MANIFEST).exists():
+        return {name: layout(entry) for name, entry in read_manifest(path)["leaves"].items()}
+    return _orbax(path)
 
 
 def _checkpoints(path: epath.Path, depth: int) -> list[epath.Path]:
     """The checkpoint at `path`, or the items of the latest step below it."""
-    if not path.is_dir() or (path / "_METADATA").exists():
+    if not path.is_dir() or (path / "_METADATA").exists() or (path / MANIFEST).exists():
         return [path]
-    children = sorted(child for child in path.iterdir() if "checkpoint-tmp" not in child.name)
+    children = sorted(child for child in path.iterdir() if not _is_unfinished(child))
     numbered = {
         int(number[1]): child
         for child in children
@@ -40,6 +48,10 @@ def _checkpoints(path: epath.Path, depth: int) -> list[epath.Path]:
     }
     below = [numbered[max(numbered)]] if numbered else [c for c in children if c.is_dir()]
     return [item for child in below if depth for item in _checkpoints(child, depth - 1)]
+
+
+def _is_unfinished(path: epath.Path) -> bool:
+    return "checkpoint-tmp" in path.name or (path.is_dir() and unfinished(path))
 
 
 def _msgpack(path: epath.Path) -> Any:

@@ -34,7 +34,7 @@ def _refusing_arrays(tx: optax.GradientTransformation) -> optax.GradientTransfor
     def init(params: Any) -> Any:
         if not all(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
             raise Hint(
-                "calling tx.init directly creates the optimizer's arrays. The lesson got the "
+                "Calling tx.init directly creates the optimizer's arrays. The lesson got the "
                 "shapes of a convolutional network's parameters without creating them."
             )
         return tx.init(params)
@@ -56,12 +56,12 @@ def _check_fixed_bytes(fixed_bytes: Callable[..., Any]) -> None:
         weights, optimizer = _bytes(shapes), _bytes(jax.eval_shape(tx.init, shapes))
         got, wanted = fixed_bytes(shapes, _refusing_arrays(tx)), 2 * weights + optimizer
         if got is None or np.ndim(got) != 0:
-            raise Hint("return one number, the total in bytes.")
+            raise Hint("Return one number, the total in bytes.")
         if abs(got - wanted) <= 16:  # a step counter may be left out
             continue
         if abs(got - weights - optimizer) <= 16:
             advice = "one copy of the parameters' size is missing. Did you count the gradients?"
-        raise Hint(f"got {got:,} bytes where {wanted:,} are needed: {advice}")
+        raise Hint(f"Got {got:,} bytes where {wanted:,} are needed: {advice}")
 
 
 def _check_masked_grad(masked_grad: Callable[..., Any]) -> None:
@@ -84,19 +84,19 @@ def _check_masked_grad(masked_grad: Callable[..., Any]) -> None:
         wanted, whole_bytes = _run_on_cpu(whole, params, inputs, mask)
         got, used = _run_on_cpu(answer, params, inputs, mask)
         if not isinstance(got, dict) or got.keys() != wanted.keys():
-            raise Hint("return the gradient alone, a pytree like params.")
+            raise Hint("Return the gradient alone, a pytree like params.")
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(got)):
-            raise Hint("a piece that holds only padding gives NaN. What is it divided by?")
+            raise Hint("A piece that holds only padding gives NaN. What is it divided by?")
         if trees_close(jax.tree.map(lambda leaf: leaf * pieces, got), wanted):
-            raise Hint(f"the gradient is {pieces} times too small: it is averaged twice.")
+            raise Hint(f"The gradient is {pieces} times too small: it is averaged twice.")
         if not trees_close(got, wanted):
             raise Hint(
-                "the gradient differs from the whole batch's. Every real example should have the "
+                "The gradient differs from the whole batch's. Every real example should have the "
                 "same weight, however many others share its piece."
             )
         if used > whole_bytes / 3:
             raise Hint(
-                f"the gradient is right, but takes {used:,} bytes of temporaries against the whole "
+                f"The gradient is right, but takes {used:,} bytes of temporaries against the whole "
                 f"batch's {whole_bytes:,}. Finish one piece's gradient before the next one starts."
             )
 
@@ -115,12 +115,12 @@ def _check_sequence_loss(sequence_loss: Callable[..., Any]) -> None:
     (loss, grads), before = _run_on_cpu(jax.value_and_grad(_sequence_loss), params, sequence)
     (got_loss, got_grads), after = _run_on_cpu(jax.value_and_grad(sequence_loss), params, sequence)
     if not trees_close(got_loss, loss):
-        raise Hint("the loss has changed. The network must still read the whole sequence.")
+        raise Hint("The loss has changed. The network must still read the whole sequence.")
     if not trees_close(got_grads, grads, rtol=1e-3, atol=1e-5):
-        raise Hint("the loss is right but the gradient has changed. It must reach every time step.")
+        raise Hint("The loss is right but the gradient has changed. It must reach every time step.")
     if after > before / 4:
         raise Hint(
-            "the backward pass still holds the wide layer of every time step at once. Whatever "
+            "The backward pass still holds the wide layer of every time step at once. Whatever "
             "a checkpoint wraps is recomputed in one go, so how much should it wrap?"
         )
 

@@ -21,15 +21,15 @@ def _check_entropy(entropy: Callable[..., Any]) -> None:
     positive = p[p > 0]
     value, grad = jax.device_get(jax.jit(jax.value_and_grad(entropy))(p))
     if not np.isclose(value, -(positive * np.log(positive)).sum(), rtol=1e-3):
-        raise Hint("the value has changed. A probability of zero should add nothing to it.")
+        raise Hint("The value has changed. A probability of zero should add nothing to it.")
     if not _finite(grad):
         raise Hint(
-            "the gradient is not finite where p is zero. Both branches of a where are "
+            "The gradient is not finite where p is zero. Both branches of a where are "
             "differentiated, so look at what the logarithm is given."
         )
     if not np.allclose(grad[p > 0], -np.log(positive) - 1, rtol=1e-3, atol=1e-3):
         raise Hint(
-            "the gradient is finite, but wrong for a positive probability. One of them is 1e-20, "
+            "The gradient is finite, but wrong for a positive probability. One of them is 1e-20, "
             "so an epsilon or a clip changes it: treat only the zeros differently."
         )
 
@@ -48,7 +48,7 @@ def _check_watchdog(watchdog: Callable[..., Any]) -> None:
     start = {"params": {"w": np.zeros(2, np.float32)}, "moments": (np.zeros(3, np.float32),)}
     healthy = [np.ones(3, np.float32)] * 8
     if watchdog(_scripted_step, start, healthy) is not None:
-        raise Hint("a healthy run should give None.")
+        raise Hint("A healthy run should give None.")
 
     faults = [
         (3, [0, np.nan, 0], "ruined the parameters while its own loss was still finite."),
@@ -61,15 +61,15 @@ def _check_watchdog(watchdog: Callable[..., Any]) -> None:
         batches = [*healthy[:number], np.array(fault, np.float32), *healthy[number:]]
         found = watchdog(_scripted_step, start, batches)
         if found is not None and not (isinstance(found, tuple | list) and len(found) == 2):
-            raise Hint("return a pair: the step's number and a state.")
+            raise Hint("Return a pair: the step's number and a state.")
         if found is None or found[0] != number:
             said = "None" if found is None else f"step {found[0]}"
-            raise Hint(f"you returned {said}, but step {number} {story}")
+            raise Hint(f"You returned {said}, but step {number} {story}")
         last_good = start
         for batch in batches[:number]:
             last_good, _ = _scripted_step(last_good, batch)
         if not trees_equal(found[1], last_good):
-            raise Hint("the number is right, but a replay needs the state that went into the step.")
+            raise Hint("The number is right, but a replay needs the state that went into the step.")
 
 
 def _half_loss(params: Any) -> jax.Array:
@@ -86,29 +86,29 @@ def _check_dynamic_step(dynamic_step: Callable[..., Any]) -> None:
     def attempt(scale: float) -> tuple[Any, Any]:
         result = step(params, jnp.float32(scale), 2.0**23)
         if not (isinstance(result, tuple | list) and len(result) == 2):
-            raise Hint("return a pair: the parameters and the scale.")
+            raise Hint("Return a pair: the parameters and the scale.")
         return jax.device_get(tuple(result))
 
     new_params, new_scale = attempt(2.0**24)
     if trees_equal(new_params, params):
-        raise Hint("nothing moved, though the scale was a good one. Is the loss multiplied by it?")
+        raise Hint("Nothing moved, though the scale was a good one. Is the loss multiplied by it?")
     if not trees_close(new_params, updated):
         raise Hint(
-            "with a good scale the update should be params - learning_rate * gradient, for the "
+            "With a good scale the update should be params - learning_rate * gradient, for the "
             "gradient of the unscaled loss. Is the scale divided out again?"
         )
     if new_scale != 2.0**24:
-        raise Hint("after a finite step the scale should stay as it is.")
+        raise Hint("After a finite step the scale should stay as it is.")
 
     new_params, new_scale = attempt(2.0**40)  # "large" overflows, and "small" does not
     if np.isinf(new_params["large"]).any():
-        raise Hint("an overflow reached the parameters. It gives infinity, which is not NaN.")
+        raise Hint("An overflow reached the parameters. It gives infinity, which is not NaN.")
     if not _finite(new_params):
-        raise Hint("a skipped step gave NaN. Zero times infinity is NaN: select, do not multiply.")
+        raise Hint("A skipped step gave NaN. Zero times infinity is NaN: select, do not multiply.")
     if not trees_equal(new_params, params):
-        raise Hint("one leaf overflowed and another still moved. Skip the step for all of them.")
+        raise Hint("One leaf overflowed and another still moved. Skip the step for all of them.")
     if new_scale != 2.0**39:
-        raise Hint("after an overflow the scale should be halved.")
+        raise Hint("After an overflow the scale should be halved.")
 
 
 CHECKS = {"06.1": _check_entropy, "06.2": _check_watchdog, "06.3": _check_dynamic_step}

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from helpers import interop
-from helpers._extras import require
 from helpers._trees import differences, leaves_by_path
 from helpers.exercises._grading import Hint
+from helpers.extras import require
 
 
 def _noise(*shape: int, seed: int = 11) -> np.ndarray:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from helpers._extras import require
+from helpers.extras import require
 from helpers.interop._names import check_names, find, torch_layer
 from helpers.interop._tensors import to_numpy
 

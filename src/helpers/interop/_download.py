@@ -9,7 +9,7 @@ import time
 import warnings
 from pathlib import Path
 
-from helpers._extras import require
+from helpers.extras import require
 
 _REPOSITORY, _FILE = "timm/resnet18.a1_in1k", "model.safetensors"
 _STALL_SECONDS = 20.0

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from helpers._extras import require
+from helpers.extras import require
 
 
 def to_numpy(value: Any) -> np.ndarray:

@@ -64,6 +64,6 @@ WRONG = [
     ("05.2", averaged_twice, "averaged twice"),
     ("05.2", whole_batch, "bytes of temporaries"),
     ("05.2", grad_outside_the_loop, "bytes of temporaries"),
-    ("05.3", partial(recurrent_loss, last=2), "the loss has changed"),
+    ("05.3", partial(recurrent_loss, last=2), "The loss has changed"),
     ("05.3", partial(recurrent_loss, carry=jax.lax.stop_gradient), "the gradient has changed"),
 ]

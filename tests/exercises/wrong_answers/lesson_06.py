@@ -42,14 +42,14 @@ def multiplies(ok, param, change):
 
 WRONG = [
     ("06.1", lambda p: -(p * jnp.log(p + 1e-8)).sum(), "an epsilon or a clip"),
-    ("06.1", lambda p: -(p * jnp.log(p)).sum(), "the value has changed"),
+    ("06.1", lambda p: -(p * jnp.log(p)).sum(), "The value has changed"),
     ("06.2", partial(watchdog, returns_new=True), "the state that went into"),
     ("06.2", partial(watchdog, healthy=no_nan), "made a parameter infinite"),
     ("06.2", partial(watchdog, healthy=lambda pair: finite(pair[0])), "as a bad label does"),
-    ("06.2", lambda step, state, batches: (0, state), "a healthy run"),
-    ("06.3", lambda loss_fn, params, scale, rate: (params, scale), "nothing moved"),
+    ("06.2", lambda step, state, batches: (0, state), "A healthy run"),
+    ("06.3", lambda loss_fn, params, scale, rate: (params, scale), "Nothing moved"),
     ("06.3", partial(dynamic_step, unscale=False), "divided out again"),
-    ("06.3", partial(dynamic_step, healthy=no_nan), "an overflow reached"),
+    ("06.3", partial(dynamic_step, healthy=no_nan), "An overflow reached"),
     ("06.3", partial(dynamic_step, apply=multiplies), "select, do not multiply"),
     ("06.3", partial(dynamic_step, apply=skips_leaf_by_leaf), "another still moved"),
 ]

@@ -1,0 +1,79 @@
+"""Links lead somewhere, quoted messages are real, and the docs' examples give what they show."""
+
+import re
+from urllib.parse import unquote
+
+import pytest
+
+import course
+
+PAGES = sorted([*course.ROOT.glob("*.md"), *course.ROOT.glob("docs/*.md")])
+NOTEBOOKS = sorted(course.ROOT.glob("notebooks/*.ipynb"))
+
+
+def prose(path):
+    if path.suffix == ".ipynb":
+        text = "\n".join(c.source for c in course.read(path).cells if c.cell_type == "markdown")
+    else:
+        text = path.read_text("utf-8")
+    return re.sub(r"(?ms)^ *```.*?^ *```", "", text)
+
+
+def anchors(path):
+    titles = re.findall(r"(?m)^#+ (.+)$", prose(path))
+    if path.suffix == ".ipynb":
+        return {title.replace(" ", "-") for title in titles}
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("path", PAGES + NOTEBOOKS, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for link in re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(path))):
+        if not link.startswith("https://"):
+            file, _, anchor = unquote(link).partition("#")
+            target = path.parent / file if file else path
+            assert target.exists(), link
+            assert not anchor or anchor in anchors(target), link
+
+
+def rows(page):
+    lines = (course.ROOT / "docs" / page).read_text("utf-8").splitlines()
+    return [re.split(r"(?<!\\)\|", line)[1:-1] for line in lines if line.startswith("| ")]
+
+
+@pytest.mark.parametrize("lesson", course.LESSONS, ids=lambda path: path.stem)
+def test_troubleshooting_quotes_what_the_lesson_prints(lesson):
+    cells = course.code_cells(course.read(lesson))
+    outputs = {cell.source: " ".join(course.printed(cell).split()) for cell in cells}
+    symptoms = [row[0] for row in rows("troubleshooting.md") if lesson.name in row[3]]
+    quotes = [q.replace("\\|", "|") for text in symptoms for q in re.findall(r"`([^`]+)`", text)]
+    assert symptoms
+    for quote in quotes:
+        assert any(quote in output for output in outputs.values()), quote
+    for source, output in outputs.items():
+        if "with expect_error(" in source:
+            assert any(quote in output for quote in quotes), f"not in the index: {output}"
+
+
+def test_every_failure_in_the_diagnostics_table_names_a_real_test():
+    named = re.findall(
+        r"\(\.\./(tests/\S+\.py) \"(\w+)\"\)", prose(course.ROOT / "docs/diagnose.md")
+    )
+    assert len(named) == len([row for row in rows("diagnose.md") if "../tests/" in row[-1]]) > 20
+    for file, test in named:
+        assert f"def {test}(" in (course.ROOT / file).read_text("utf-8"), test
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/diagnose.md"])
+def test_examples(page, tmp_path, monkeypatch, capsys):
+    """Each `python` block runs as train.py, and must print the `text` block after it."""
+    monkeypatch.chdir(tmp_path)
+    text, namespace = (course.ROOT / page).read_text("utf-8"), {"__name__": __name__}
+    examples = re.findall(r"(?s)```python\n(.*?)```\n(?:\s*```text\n(.*?)```)?", text)
+    assert examples
+    for number, (code, expected) in enumerate(examples):
+        file = tmp_path / str(number) / "train.py"
+        file.parent.mkdir()
+        file.write_text(code, "utf-8")
+        exec(compile(code, str(file), "exec"), namespace)
+        assert capsys.readouterr().out == expected
