@@ -14,10 +14,10 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from common import load_mnist, machine, parse_arguments, print_table, seconds
+from _common import load_mnist, machine, parse_arguments, print_table, seconds
 
 from helpers import data, models, training
-from helpers._extras import require
+from helpers.extras import require
 
 torch = require("torch", "torch")
 
@@ -108,8 +108,23 @@ def compile_seconds() -> Iterator[list[float]]:
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+def nudged(state: Any, seed: int) -> Any:
+    """Change half the weights in their last bit, to see how far rounding alone moves the result."""
+    rng = np.random.default_rng(seed)
+
+    def nudge(p: Any) -> Any:
+        return np.where(rng.random(p.shape) < 0.5, np.nextafter(p, 2 * p), p)
+
+    return state.replace(params=jax.tree.map(nudge, state.params))
+
+
+def largest_gap(first: Any, second: Any) -> float:
+    gaps = jax.tree.map(lambda a, b: np.abs(a - b).max(), first, second)
+    return float(max(jax.tree.leaves(gaps)))
+
+
 def main() -> None:
-    arguments = parse_arguments(__doc__, rounds=9)
+    arguments = parse_arguments(__doc__, rounds=11)
     train, _, test = load_mnist(arguments.mnist)
     steps = len(train) // BATCH
     optimizer = training.reference_optimizer(EPOCHS * steps)
@@ -152,16 +167,22 @@ def main() -> None:
                 f"{accuracy[name]:.4f}",
             ]
         rows.append(row)
-    gaps = jax.tree.map(lambda a, b: np.abs(a - b).max(), weights["plain"], weights["fit"])
-    gap = float(max(jax.tree.leaves(gaps)))
+
+    gaps = {name: largest_gap(weights["plain"], weights[name]) for name in ("fit", "torch")}
+    controls = [run_plain(nudged(state, seed), train, lambda *_: None) for seed in range(8)]
+    rounding = sorted(largest_gap(weights["plain"], control) for control in controls)
 
     print(f"{machine()}, torch {torch.__version__}")
     print(f"{len(train):,} images, {steps} steps an epoch, {arguments.rounds} runs of {EPOCHS}.")
     header = ["", "Seconds an epoch", "Middle half", "Against `fit`", "Whole run (s)"]
     print_table([*header, "Compiling, once (s)", "Test accuracy"], rows)
-    print(f"\nThe weights from `fit` and from the plain loop differ by at most {gap:.1e}.")
+    print(
+        f"\nLargest difference from the plain loop's final weights: `fit` {gaps['fit']:.1e}, "
+        f"PyTorch {gaps['torch']:.1e}.\nThe plain loop against itself, with the last bit of its "
+        f"first weights changed in 8 ways: {rounding[0]:.1e} to {rounding[-1]:.1e}."
+    )
     if arguments.json:
-        print(json.dumps({**median, "accuracy": accuracy, "largest_difference": gap}))
+        print(json.dumps({**median, "accuracy": accuracy, "largest_difference": gaps}))
 
 
 if __name__ == "__main__":

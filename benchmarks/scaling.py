@@ -13,10 +13,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from common import load_mnist, machine, parse_arguments, print_table, seconds
+from _common import load_mnist, machine, parse_arguments, print_table, seconds
 
 from helpers import data, models, training
-from helpers._extras import require
+from helpers.extras import require
 
 BATCH, SMALL, PICTURES = 128, 5_800, 2_048
 fit = partial(training.fit, epochs=1, batch_size=BATCH, progress=False)

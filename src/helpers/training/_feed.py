@@ -151,15 +151,6 @@ def one_ahead(chunks: Iterator[Chunk]) -> Generator[Chunk, None, None]:
             yield chunk
 
 
-def aligned_copy(array: Any) -> Any:
-    """NumPy makes this copy several times faster than `jax.device_put` would on a CPU."""
-    if not isinstance(array, np.ndarray) or array.ctypes.data % 64 == 0:
-        return array
-    copy = _aligned_zeros(array.shape, array.dtype)
-    copy[...] = array
-    return copy
-
-
 def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """An array that starts on a 64-byte boundary, which JAX on a CPU uses without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize

@@ -13,7 +13,7 @@ from jax.extend.core import Jaxpr, subjaxprs
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from helpers._trees import differences, leaves_by_path
-from helpers.training._feed import Chunk, Feed, aligned_copy
+from helpers.training._feed import Chunk, Feed
 
 Step = Callable[..., tuple[Any, Any]]
 
@@ -47,8 +47,7 @@ class Runner:
         self.on_cpu = (mesh.devices.flat[0] if mesh else jax.devices()[0]).platform == "cpu"
         # On a CPU, XLA runs a convolution's gradient several times slower inside a loop.
         self.looped = not (self.on_cpu and _convolves(traced.jaxpr.jaxpr))
-        resident = jax.tree.map(aligned_copy, feed.resident) if self.on_cpu else feed.resident
-        self.resident = self._place(resident)
+        self.resident = self._place(feed.resident)
 
     def _place(self, tree: Any, *axes: Any) -> Any:
         return jax.device_put(tree, self.mesh and NamedSharding(self.mesh, PartitionSpec(*axes)))
