@@ -19,7 +19,7 @@ Step = Callable[..., tuple[Any, Any]]
 
 _SECONDS_A_CALL = 0.5  # Python must get a turn, to draw the bar and to notice an interrupt
 
-# Leaves matrix products to Eigen instead of YNNPACK: about a tenth off a small model's step.
+# Leaves matrix products to Eigen instead of YNNPACK: 3 to 5% off the reference recipe's step.
 _X86_OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": (
         "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
