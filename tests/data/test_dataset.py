@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -41,3 +42,17 @@ def test_batches_have_one_shape_and_a_new_order_each_epoch():
     assert np.array_equal(epoch(0), epoch(0)) and not np.array_equal(epoch(0), epoch(1))
     with pytest.raises(ValueError, match="from 1 to the 11 examples"):
         data.batches(numbered([5, 6]), 12)
+
+
+def test_jax_uses_a_data_sets_memory_without_a_copy(digits):
+    table = data.from_arrays(np.ones((300_000, 2)), np.arange(300_000) % 2)
+    for inputs in (digits.train.inputs, table.inputs):
+        assert jax.device_put(inputs).unsafe_buffer_pointer() == inputs.ctypes.data
+
+
+def test_take_accepts_masks_and_negative_rows_and_refuses_rows_past_the_end():
+    whole = numbered([2, 2])
+    assert whole.take([-1, 0]).inputs.tolist() == [[3], [0]]
+    assert whole.take(whole.labels == 1).inputs.tolist() == [[2], [3]]
+    with pytest.raises(IndexError):
+        whole.take([4])

@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 from helpers import data, models, training
 from helpers._compiles import count_compiles
-from helpers.training import _feed, _steps
+from helpers.training import _feed
 
 
 def plain_loop(step, state, arrays, epochs, batch_size, seed=0):
@@ -127,11 +127,6 @@ def test_data_that_is_large_for_the_device_streams_by_default(toy, monkeypatch):
     assert _feed.make_feed(toy.train, 8, 0, None, None).resident is not None
     monkeypatch.setattr(_feed, "_CPU_RESIDENT_BYTES", 1000)
     assert _feed.make_feed(toy.train, 8, 0, None, None).resident is None
-
-
-def test_a_compiler_option_that_xla_does_not_know_is_left_out(monkeypatch):
-    monkeypatch.setattr(_steps, "_X86_OPTIONS", {"xla_cpu_no_such_option": True})
-    assert _steps._jit(lambda x: x + 1, 0, on_cpu=True)(1) == 2
 
 
 def test_the_progress_bar_and_the_callback(toy, capsys):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from helpers._aligned import aligned_zeros
 from helpers.data._dataset import Dataset
 
 _CHANNELS = (1, 3, 4)
@@ -162,8 +163,9 @@ def _is_missing(value: Any) -> bool:
 def _as_float32(values: np.ndarray, name: Callable[..., str]) -> np.ndarray:
     if not _is_numeric(values.dtype):
         values = _read_numbers(values, name)
+    numbers = aligned_zeros(values.shape, np.float32)
     with np.errstate(over="ignore"):
-        numbers = values.astype(np.float32, order="C")
+        numbers[...] = values
     bad = ~np.isfinite(numbers)
     if bad.any():
         at = np.unravel_index(bad.argmax(), bad.shape)

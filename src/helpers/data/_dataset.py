@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from helpers._aligned import aligned_zeros
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
@@ -23,7 +25,12 @@ class Dataset:
 
     def take(self, rows: Any) -> "Dataset":
         """The examples that `rows` picks: a slice, indices or a boolean mask."""
-        return Dataset(self.inputs[rows], self.labels[rows], self.classes)
+        if isinstance(rows, slice):
+            return Dataset(self.inputs[rows], self.labels[rows], self.classes)
+        rows = np.arange(len(self))[rows]  # this checks them, so `take` need not
+        inputs = aligned_zeros((len(rows), *self.inputs.shape[1:]), self.inputs.dtype)
+        np.take(np.asarray(self.inputs), rows, axis=0, out=inputs, mode="clip")
+        return Dataset(inputs, self.labels[rows], self.classes)
 
     def split(self, *, validation: float = 0.1, test: float = 0.1, seed: int = 0) -> "Splits":
         """Shuffle, and hold out those shares of every class: at least one example, unless 0."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from helpers._aligned import aligned_zeros
 from helpers.data import _pictures
 from helpers.data._dataset import Dataset
 
@@ -169,7 +170,7 @@ def _check_bytes(count: int, size: int, channels: int) -> None:
 
 
 def _read_all(root: Path, files: list[Path], size: int, channels: int) -> np.ndarray:
-    inputs = np.empty((len(files), size, size, channels), np.float32)
+    inputs = aligned_zeros((len(files), size, size, channels), np.float32)
     unreadable, unscaled = [], defaultdict(list)
     for row, file in enumerate(files):
         try:

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import math
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from helpers._aligned import aligned_zeros
 from helpers._trees import describe_leaf
 from helpers.data import Dataset, epoch_indices
 
@@ -151,15 +151,8 @@ def one_ahead(chunks: Iterator[Chunk]) -> Generator[Chunk, None, None]:
             yield chunk
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An array that starts on a 64-byte boundary, which JAX on a CPU uses without a copy."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-
-
 def _stack(batches: Iterable[Any], first: Any, capacity: int) -> Chunk:
-    blocks = jax.tree.map(lambda a: _aligned_zeros((capacity, *a.shape), a.dtype), first)
+    blocks = jax.tree.map(lambda a: aligned_zeros((capacity, *a.shape), a.dtype), first)
     count = 0
     for count, batch in enumerate(batches, start=1):
         for block, array in zip(jax.tree.leaves(blocks), jax.tree.leaves(batch), strict=True):

@@ -1,7 +1,6 @@
 """Run many steps in one call to the device, and find the step that went wrong."""
 
 import functools
-import platform
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,13 +17,6 @@ from helpers.training._feed import Chunk, Feed
 Step = Callable[..., tuple[Any, Any]]
 
 _SECONDS_A_CALL = 0.5  # Python must get a turn, to draw the bar and to notice an interrupt
-
-# Leaves matrix products to Eigen instead of YNNPACK: 3 to 5% off the reference recipe's step.
-_X86_OPTIONS = {
-    "xla_cpu_experimental_ynn_fusion_type": (
-        "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
-    )
-}
 
 
 class NonFiniteError(FloatingPointError):
@@ -44,9 +36,9 @@ class Runner:
         new_state, metrics = traced.out_info
         self.names = tuple(metrics)
         self.start = self._place(_with_settled_types(state, new_state))
-        self.on_cpu = (mesh.devices.flat[0] if mesh else jax.devices()[0]).platform == "cpu"
+        on_cpu = (mesh.devices.flat[0] if mesh else jax.devices()[0]).platform == "cpu"
         # On a CPU, XLA runs a convolution's gradient several times slower inside a loop.
-        self.looped = not (self.on_cpu and _convolves(traced.jaxpr.jaxpr))
+        self.looped = not (on_cpu and _convolves(traced.jaxpr.jaxpr))
         self.resident = self._place(feed.resident)
 
     def _place(self, tree: Any, *axes: Any) -> Any:
@@ -69,13 +61,13 @@ class Runner:
     def _advance(self, state: Any, chunk: Chunk, span: range) -> tuple[Any, dict[str, Any]]:
         shared = self.step, self.mesh, self.names, chunk.arrays
         if self.looped:
-            many_steps = _jit(_many_steps, 3, self.on_cpu)
+            many_steps = _jit(_many_steps, 3)
             state, table = many_steps(*shared, state, chunk.rows, span.start, span.stop)
             table = np.asarray(table)[span.start : span.stop]
         else:
             table = []
             for i in span:
-                state, values = _jit(_one_step, 3, self.on_cpu)(*shared, state, chunk.rows[i])
+                state, values = _jit(_one_step, 3)(*shared, state, chunk.rows[i])
                 # Simulated devices can deadlock when the collectives of several steps are queued.
                 table.append(jax.block_until_ready(values) if self.mesh else values)
         return state, dict(zip(self.names, np.transpose(jax.device_get(table)), strict=True))
@@ -96,15 +88,9 @@ class Runner:
 
 
 @functools.cache
-def _jit(fn: Callable[..., Any], static: int, on_cpu: bool = False) -> Any:
+def _jit(fn: Callable[..., Any], static: int) -> Any:
     """One jitted function for all runs, so that the same step is never compiled twice."""
-    options = _X86_OPTIONS if on_cpu and platform.machine() in ("x86_64", "AMD64") else None
-    try:
-        if options:
-            jax.jit(lambda: 0, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:  # an experimental option, which another XLA may not know
-        options = None
-    return jax.jit(fn, static_argnums=range(static), compiler_options=options)
+    return jax.jit(fn, static_argnums=range(static))
 
 
 def named_metrics(metrics: Any) -> dict[str, Any]:

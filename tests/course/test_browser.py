@@ -1,0 +1,72 @@
+"""A learner's first minutes, in a real browser: `make test-browser`."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import course
+
+pytestmark = pytest.mark.browser
+
+
+@pytest.fixture
+def lab_url(tmp_path):
+    """`make lab`, on a copy of the lessons so that autosave cannot touch the real ones."""
+    shutil.copytree(course.ROOT / "notebooks", tmp_path / "notebooks")
+    arguments = f"ARGS=--no-browser --ServerApp.root_dir={tmp_path} --LabApp.news_url=None"
+    folders = ("JUPYTER_DATA_DIR", "JUPYTER_CONFIG_DIR", "JUPYTERLAB_WORKSPACES_DIR")
+    server = subprocess.Popen(
+        ["make", "lab", f"VENV={Path(sys.prefix)}", arguments],
+        cwd=course.ROOT,
+        env={**os.environ, **dict.fromkeys(folders, str(tmp_path / ".jupyter"))},
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        found = (re.search(r"http://127\.0\.0\.1:\d+/\S*token=\w+", line) for line in server.stderr)
+        url = next(filter(None, found))[0]
+        threading.Thread(target=server.stderr.read, daemon=True).start()  # or the pipe would fill
+        yield url
+    finally:
+        os.killpg(server.pid, signal.SIGTERM)
+        server.wait(30)
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    assert chromium, "install Chromium, or set CHROMIUM to its path"
+    with sync_playwright() as playwright:
+        # Tall, because JupyterLab draws only the cells that are in view.
+        browser = playwright.chromium.launch(executable_path=chromium)
+        page = browser.new_page(viewport={"width": 1300, "height": 4000})
+        page.set_default_timeout(120_000)
+        yield page
+        browser.close()
+
+
+def test_open_the_first_lesson_run_it_and_solve_an_exercise(lab_url, page):
+    page.goto(lab_url)
+    page.get_by_role("link", name="1. jit basics").first.click()
+    lesson = page.locator(".jp-NotebookPanel:visible", has_text="1. jit basics")
+    page.get_by_text("Python 3 (ipykernel) | Idle").wait_for()
+    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.get_by_role("menuitem", name="Run All Cells", exact=True).click()
+    page.get_by_text("Python 3 (ipykernel) | Busy").wait_for()
+
+    cell = lesson.locator(".jp-CodeCell", has_text='exercises.check("01.1"')
+    solutions = (course.ROOT / "notebooks/solutions/01_jit_basics.py").read_text("utf-8")
+    cell.locator(".cm-content").fill(re.match(r'(?s).*?check\("01\.1".*?\n', solutions)[0])
+    page.keyboard.press("Control+Enter")
+    cell.get_by_text("Exercise 01.1: solved.").wait_for()
+    assert lesson.locator('[data-mime-type="application/vnd.jupyter.stderr"]').count() == 0
