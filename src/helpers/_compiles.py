@@ -17,7 +17,7 @@ def count_compiles() -> Iterator[list[str]]:
     """
     names: list[str] = []
 
-    def listen(event: str, duration: float, **details: Any) -> None:
+    def listen(event: str, duration_secs: float, **details: Any) -> None:
         if event == _COMPILE_EVENT:
             names.append(str(details.get("fun_name", "")))
 

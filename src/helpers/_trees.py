@@ -35,6 +35,10 @@ def _is_box(node: Any) -> bool:
     return any(base.__name__ in ("Variable", "AxisMetadata") for base in type(node).__mro__)
 
 
+def same_structure(first: Any, second: Any) -> bool:
+    return len({jax.tree.structure(first), jax.tree.structure(second)}) == 1
+
+
 def is_key(leaf: Any) -> bool:
     """Whether `leaf` is, or describes, a typed PRNG key."""
     dtype = getattr(leaf, "dtype", None)

@@ -62,7 +62,7 @@ def _reads_numpy_array(site: Site) -> bool:
         return False  # outside any jit, or a library's own constant
     jaxpr, consts = opened(site.parent.eqn.params["jaxpr"])
     captured = dict(zip(jaxpr.constvars, consts, strict=True))
-    values = (a.val if isinstance(a, Literal) else captured.get(a) for a in site.eqn.invars)
+    values = (a.val if isinstance(a, Literal) else captured.get(a, 0) for a in site.eqn.invars)
     return any(np.ndim(value) and not isinstance(value, jax.Array) for value in values)
 
 

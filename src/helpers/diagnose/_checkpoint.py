@@ -90,10 +90,11 @@ def _unboxed(saved: Leaves, wanted: Leaves) -> Leaves:
 def _empty_slots(saved: Any, template: Any) -> list[Difference]:
     """A link with no state, such as AdamW's decay, still takes a place in an optimizer's chain."""
 
+    def is_childless(node: Any) -> bool:
+        return jax.tree_util.treedef_is_leaf(jax.tree.structure(node))
+
     def slots(tree: Any) -> set[str]:
-        nodes = jax.tree.leaves_with_path(
-            tree, is_leaf=lambda x: jax.tree.structure(x).num_nodes == 1
-        )
+        nodes = jax.tree.leaves_with_path(tree, is_leaf=is_childless)
         paths = (jax.tree_util.keystr(keys, simple=True, separator="/") for keys, _ in nodes)
         return {path for path in paths if re.search(r"(^|/)opt\w*/(.*/)?\d+$", path)}
 
@@ -178,7 +179,7 @@ def _renames(found: list[Difference]) -> dict[str, str]:
             extra.setdefault((difference.saved, difference.path.count("/")), []).append(
                 difference.path
             )
-    pairs = {}
+    pairs: dict[str, str] = {}
     for path, kind, _, wanted in found:
         candidates = extra.get((wanted, path.count("/")), []) if kind == "missing" else []
         if candidates:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from helpers._trees import is_key
-from helpers.diagnose._versions import manual_axes
 
 
 class Value(NamedTuple):
@@ -28,7 +27,7 @@ def on_one_device(array: Any) -> Any:
     if is_key(array):
         data = np.asarray(jax.random.key_data(array))
         with jax.set_mesh(None):
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+            return jax.random.wrap_key_data(jnp.asarray(data), impl=jax.random.key_impl(array))
     return np.asarray(array)
 
 
@@ -62,7 +61,8 @@ class Grid:
     """The devices of one shard_map, numbered in row-major order."""
 
     def __init__(self, params: dict[str, Any]) -> None:
-        self.shape = {name: params["mesh"].shape[name] for name in manual_axes(params)}
+        sizes, manual = params["mesh"].shape, params["newly_manual_axes"]
+        self.shape = {name: size for name, size in sizes.items() if name in manual}
         self.size = math.prod(self.shape.values())
 
     def _place(self, entry: Any, lane: int) -> tuple[int, int]:

@@ -128,6 +128,7 @@ def _lower(fn: Any, args: tuple[Any, ...], program: Program) -> jax.stages.Lower
 
 
 def _measure(lowered: jax.stages.Lowered, program: Program) -> _Use:
+    compiled: Any
     compiled, is_complete = compile_for_memory(lowered)
     stats = compiled.memory_analysis()
     if stats is None:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
+from helpers._trees import same_structure
 from helpers.diagnose._captures import frozen_draw
 from helpers.diagnose._interpreter import Row, interpret
 from helpers.diagnose._lanes import Value
@@ -82,7 +83,7 @@ def _batch_marks(program: Program, state: Any) -> list[int | None]:
 
 def _placed_like(new: Any, old: Any) -> Any:
     """The interpreter's results are on one device, and the step may demand a sharding."""
-    if jax.tree.structure(new) != jax.tree.structure(old):
+    if not same_structure(new, old):
         return new
 
     def place(leaf: Any, like: Any) -> Any:

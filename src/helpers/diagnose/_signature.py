@@ -22,7 +22,7 @@ def signature(tree: Any, path: str = "") -> Signature:
     """It holds no array, so it keeps no memory alive."""
     if is_numeric(tree):
         return {path: _array_aspects(tree)}
-    structure = jax.tree.structure(tree, is_leaf=lambda node: node is not tree)
+    structure: Any = jax.tree.structure(tree, is_leaf=lambda node: node is not tree)
     if jax.tree_util.treedef_is_leaf(structure) and structure.num_leaves:
         return {path: {"static argument": tree}}
 
@@ -49,7 +49,7 @@ def _array_aspects(leaf: Any) -> dict[str, Any]:
     aspects = {"shape": kind.shape, "dtype": str(kind.dtype), "weak type": kind.weak_type}
     aspects["placement"] = "uncommitted"
     if isinstance(leaf, jax.Array) and getattr(leaf, "committed", False):
-        sharding = leaf.sharding
+        sharding: Any = leaf.sharding
         ids = sorted(device.id for device in sharding.device_set)
         aspects["placement"] = (
             f"committed to device{'s' * (len(ids) > 1)} {', '.join(map(str, ids))}"

@@ -68,7 +68,7 @@ def _trace(fn: Callable[..., Any], args: tuple[Any, ...], traced: Callable[[Any]
 
     def flat(*inputs: Any) -> list[Any]:
         given = dict(zip(positions, inputs, strict=True))
-        result = fn(*structure.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        result = fn(*jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)]))
         outputs, returned["structure"] = jax.tree.flatten(result)
         returned["fixed"] = [None if is_numeric(x) else x for x in outputs]
         return [x for x in outputs if is_numeric(x)]

@@ -19,12 +19,6 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def manual_axes(params: dict[str, Any]) -> list[str]:
-    """The mesh axes that a shard_map splits over, in the mesh's order."""
-    manual = params.get("newly_manual_axes", params.get("manual_axes"))
-    return [name for name in params["mesh"].axis_names if name in manual]
-
-
 def compile_for_memory(lowered: jax.stages.Lowered) -> tuple[jax.stages.Compiled, bool]:
     """Compile so that every buffer is counted, and say whether that could be arranged.
 

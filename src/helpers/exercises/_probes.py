@@ -6,13 +6,14 @@ import jax
 import numpy as np
 
 from helpers._compiles import count_compiles
+from helpers._trees import same_structure
 
 __all__ = ["count_compiles", "trees_close", "trees_equal"]
 
 
 def trees_close(first: Any, second: Any, *, rtol: float = 1e-4, atol: float = 1e-6) -> bool:
     """Whether two pytrees have the same structure and shapes, and nearly the same values."""
-    if jax.tree.structure(first) != jax.tree.structure(second):
+    if not same_structure(first, second):
         return False
     return all(
         np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=rtol, atol=atol)

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, subjaxprs
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from helpers._trees import differences, leaves_by_path
+from helpers._trees import differences, leaves_by_path, same_structure
 from helpers.training._feed import Chunk, Feed
 
 Step = Callable[..., tuple[Any, Any]]
@@ -160,7 +160,7 @@ def _with_settled_types(state: Any, new_state: Any) -> Any:
         for path, kind, before, after in differences(*map(leaves_by_path, (state, new_state)))
         if kind != "dtype"
     ]
-    if changed or len({jax.tree.structure(state), jax.tree.structure(new_state)}) > 1:
+    if changed or not same_structure(state, new_state):
         raise TypeError("the step must return a state of the same layout" + "".join(changed))
 
     def settle(leaf: Any, new: Any) -> Any:
