@@ -50,7 +50,7 @@ def page():
         # Tall, because JupyterLab draws only the cells that are in view.
         browser = playwright.chromium.launch(executable_path=chromium)
         page = browser.new_page(viewport={"width": 1300, "height": 4000})
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(60_000)
         yield page
         browser.close()
 
@@ -61,7 +61,7 @@ def test_open_the_first_lesson_run_it_and_solve_an_exercise(lab_url, page):
     lesson = page.locator(".jp-NotebookPanel:visible", has_text="1. jit basics")
     page.get_by_text("Python 3 (ipykernel) | Idle").wait_for()
     page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.get_by_role("menuitem", name="Run All Cells", exact=True).click()
+    page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
     page.get_by_text("Python 3 (ipykernel) | Busy").wait_for()
 
     cell = lesson.locator(".jp-CodeCell", has_text='exercises.check("01.1"')
