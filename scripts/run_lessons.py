@@ -31,7 +31,9 @@ def run(path: Path, *, startup: Path | None, twice: bool) -> bool:
         print(f"{path.name}: FAILED\n{error}", flush=True)
         return False
     setup = course.printed(notebook.cells[0]).strip()
-    print(f"{path.name}: passed in {time.perf_counter() - start:.0f} s. {setup}", flush=True)
+    print(
+        f"{path.name}: passed in {time.perf_counter() - start:.0f} s. {setup}\n", end="", flush=True
+    )
     return True
 
 

@@ -163,7 +163,7 @@ def test_a_step_that_stores_a_tracer():
         return {"w": state["w"] + 1}
 
     (finding,) = diagnose.checkup(step, W).findings
-    assert finding.kind == "tracer-leak" and "dict['sum']" in finding.message
+    assert finding.kind == "tracer-leak" and finding.where.endswith("@jax.jit")
 
 
 @pytest.mark.parametrize(

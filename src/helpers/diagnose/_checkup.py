@@ -38,11 +38,11 @@ def checkup(step: Step, state: Any, *batch: Any, frozen: str | Iterable[str] = (
     need_step(step, state, batch)
     patterns, args = checked_patterns(frozen), (state, *batch)
     try:
-        if leak := _leak(step, args):
-            return Report("checkup", "the step stores a traced value", [leak], [_UNTRACED])
         after = state_in(trace(step, args).result_shapes(), state)
     except (*UNTRACEABLE, jax.errors.UnexpectedTracerError) as error:
         return Report("checkup", "JAX cannot trace the step", [_tracer_finding(error)], [_UNTRACED])
+    if leak := _leak(step, args):
+        return Report("checkup", "the step stores a traced value", [leak], [_UNTRACED])
 
     checks: dict[str, Callable[[], Report | None]] = {
         "finite values": lambda: _check_finite(step, state, batch),
@@ -113,8 +113,8 @@ def _leak(step: Step, args: tuple[Any, ...]) -> Finding | None:
         with jax.checking_leaks():
             trace_afresh(step, args)
     except Exception as error:
-        if not str(error).startswith("Leaked"):  # it has no type of its own
-            raise
+        # The step has just traced without the checker, so this is a leak. The error has no type
+        # of its own, and JAX 0.10 can raise an IndexError while it looks for the holder.
         holder = re.search(r"is referred to by (?:<(\w+) \d+>)?(\S*)", str(error))
         kept = f" in {holder[1] or ''}{holder[2]}" if holder else ""
         message = f"It keeps a traced value{kept}, which is useless once the step has returned."
