@@ -21,8 +21,9 @@ help:
 $(READY): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "The course needs Python 3.11 or newer. Try: make PYTHON=python3.12 $(MAKECMDGOALS)"; exit 1; }
-	@test -x $(BIN)/pip -a "$$($(call VERSION_OF,$(BIN)/python) 2>/dev/null)" = "$(VERSION)" || \
+	@test "$$($(call VERSION_OF,$(BIN)/python) 2>/dev/null)" = "$(VERSION)" || \
 		$(PYTHON) -m venv --clear $(VENV)
+	@$(BIN)/python -m pip --version >/dev/null 2>&1 || $(BIN)/python -m ensurepip
 	$(BIN)/python -m pip install -r requirements.txt -e .
 	@mkdir -p $(VENV)/share/jupyter/lab/settings
 	@cp scripts/lab_overrides.json $(VENV)/share/jupyter/lab/settings/overrides.json

@@ -109,3 +109,31 @@ def test_checkup_on_a_pmapped_step():
 
     assert {finding.kind for finding in check(lambda g: g).findings} == {"replica-drift"}
     check(mean).raise_if_failed()
+
+
+def averaged_loss_step(params, x):
+    return sgd(params, jax.grad(lambda p: mean(loss(p, x)))(params))
+
+
+def half_precision_step(params, x):
+    def in_bfloat16(p):
+        return loss(*jax.tree.map(lambda a: a.astype(jnp.bfloat16), (p, x))).astype(jnp.float32)
+
+    return sgd(params, jax.grad(in_bfloat16)(params))
+
+
+@pytest.mark.parametrize(
+    ("step", "spec"),
+    [
+        (jax.shard_map(averaged_loss_step, mesh=MESH, in_specs=(P(), P("d")), out_specs=P()), P()),
+        (half_precision_step, P()),
+        (half_precision_step, P("d")),
+    ],
+    ids=["shard_map", "data parallel", "sharded weights"],
+)
+def test_healthy_steps_on_a_mesh_get_no_finding(step, spec):
+    params = {"w": np.arange(8, dtype="float32"), "b": np.float32(1)}
+    params = jax.device_put(params, {"w": NamedSharding(MESH, spec), "b": NamedSharding(MESH, P())})
+    x = jax.device_put(np.tile(X, 4), NamedSharding(MESH, P("d")))
+    diagnose.checkup(jax.jit(step), params, x).raise_if_failed()
+    diagnose.find_nan(jax.jit(step), params, x).raise_if_failed()
