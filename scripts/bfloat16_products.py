@@ -1,7 +1,9 @@
 """Make this process multiply as a TPU does by default: float32 operands rounded to bfloat16.
 
 A product that asks for a precision, as all do under `jax.default_matmul_precision("highest")`,
-is left alone. `make test-bfloat16` runs this file at the start of each lesson's kernel.
+is left alone. So is one with an axis of 2,048 or more: lessons 5 and 13 use those to count a CPU's
+bytes and FLOPs, which the rounding would add to. `make test-bfloat16` runs this file at the start
+of each lesson's kernel.
 """
 
 from typing import Any
@@ -15,7 +17,8 @@ def _round_operands_of_products() -> None:
     def rounding(bind: Any) -> Any:
         def bind_rounded(*operands: Any, **params: Any) -> Any:
             default = (None, (jax.lax.Precision.DEFAULT,) * 2)
-            if params["precision"] in default:
+            longest = max(length for x in operands for length in (1, *jax.typeof(x).shape))
+            if params["precision"] in default and longest < 2048:
                 operands = tuple(
                     jax.lax.reduce_precision(x, 8, 7) if jax.typeof(x).dtype == "float32" else x
                     for x in operands
