@@ -11,7 +11,8 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 
-_TESTED_JAX = "0.12.1" if sys.version_info >= (3, 12) else "0.10.2"
+# The older pin: the newer one would bring a new NumPy, and with it a restart of the session.
+_TESTED_JAX = "0.10.2"
 _PROBE = "import jax; print(jax.__version__, jax.default_backend(), jax.device_count())"
 
 
