@@ -117,3 +117,54 @@ def test_a_key_or_counter_that_the_caller_passes_in_is_the_callers_to_renew():
     ):
         report = diagnose.check_randomness(step, X, extra)
         assert report.ok and "caller" in report.notes[0]
+
+
+class Layer(nn.Module):
+    @nn.compact
+    def __call__(self, x, _=None):
+        return nn.Dropout(0.5, deterministic=False)(x * x), None  # fault
+
+
+@pytest.mark.parametrize("layer", [Layer, nn.remat(Layer)], ids=["plain", "remat"])
+def test_one_dropout_mask_for_every_layer_of_a_differentiated_scan(layer):
+    def gradient(split):
+        class Net(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                x, _ = layer()(x)  # the same code outside the loop is no fault
+                return nn.scan(layer, split_rngs={"dropout": split}, length=3)()(x, None)[0].sum()
+
+        return lambda key, x: jax.grad(lambda x: Net().apply({}, x, rngs={"dropout": key}))(x)
+
+    assert check(gradient(split=False)) == ["reused-key"]
+    assert check(gradient(split=True)) == []
+
+
+def test_a_draw_in_a_differentiated_loop_against_one_made_before_it():
+    def repeat(body, x, length=3):
+        return jax.grad(lambda x: jax.lax.fori_loop(0, length, body, x).sum())(x)
+
+    def inside(key, x, length=3):
+        return repeat(lambda i, x: x * noise(key, x), x, length)
+
+    def nested(key, x):
+        return repeat(lambda i, x: jax.lax.fori_loop(0, 2, lambda j, x: x * noise(key, x), x), x)
+
+    def before(key, x):
+        drawn = noise(key, x)
+        return repeat(lambda i, x: x * drawn, x)
+
+    assert check(inside) == check(nested) == ["reused-key"]
+    assert check(before) == check(lambda key, x: inside(key, x, length=1)) == []
+
+
+def test_a_key_that_is_drawn_from_and_kept_for_the_next_split_gets_a_note():
+    def report(part):
+        def step(state):
+            keys = random.split(state["key"])
+            return {"key": keys[0], "x": noise(keys[part], state["x"])}
+
+        return diagnose.check_randomness(step, {"key": random.key(0), "x": X})
+
+    assert report(0).ok and "next step splits" in report(0).notes[0]
+    assert report(1).ok and not report(1).notes

@@ -10,6 +10,7 @@ from jax.extend.core import jaxprs_in_params
 
 from helpers._trees import same_structure
 from helpers.diagnose._captures import frozen_draw
+from helpers.diagnose._hoisting import hoisted_in
 from helpers.diagnose._interpreter import Row, interpret
 from helpers.diagnose._lanes import Value
 from helpers.diagnose._report import Finding, Report, counted, not_checked
@@ -21,6 +22,16 @@ _STEPS = 3
 _DRAWS = ("random_bits", "raw_bits", "random_gamma", "random_poisson")
 _FROM_BATCH = 1  # the mark on a value that depends on the batch
 _SAMPLERS = re.compile(r"jax[/\\]_src[/\\]random")
+_SHARED = {
+    "vmap": (
+        "has one key for the whole vmap, so every example gets the same numbers.",
+        "Split the key into one for each example, and map over the keys too.",
+    ),
+    "loop": (
+        "has one key for the whole loop, so every iteration gets the same numbers.",
+        'Scan over split keys, or give nn.scan split_rngs={"dropout": True}.',
+    ),
+}
 
 
 class _Use(NamedTuple):
@@ -29,7 +40,7 @@ class _Use(NamedTuple):
     call: Site  # the call of jax.random that it belongs to
     from_batch: bool
     after_gradient: bool
-    is_shared: bool  # one key for all the examples of a vmap
+    shared_by: str | None  # "vmap" or "loop", if this one use serves the whole of one
 
 
 def check_randomness(step: Step, state: Any, *batch: Any) -> Report:
@@ -52,6 +63,13 @@ def check_randomness(step: Step, state: Any, *batch: Any) -> Report:
     notes = []
     if any(use.from_batch for use in draws):
         notes.append("A key comes from the batch: it is the caller who must renew it at each step.")
+    split_later = {use.key for uses in steps[1:] for use in uses if use.site.name not in _DRAWS}
+    kept = [use for use in draws if use.key in split_later and not use.from_batch]
+    if kept and not findings:
+        notes.append(
+            "The next step splits a key that this one has drawn from. Draw from one half of a "
+            f"split, and keep the other. The draw is at {kept[0].site.where()}"
+        )
     if findings:
         summary = "random numbers repeat"
     elif draws:
@@ -68,7 +86,8 @@ def _has_draws(jaxpr: Any, names: tuple[str, ...] = _DRAWS) -> bool:
 def _record(step: Step, state: Any, batch: tuple[Any, ...]) -> list[list[_Use]]:
     steps = []
     for _ in range(_STEPS):
-        program, recorder = trace(step, (state, *batch)), _Recorder()
+        program = trace(step, (state, *batch))
+        recorder = _Recorder(hoisted_in(program.jaxpr))
         outputs = interpret(program, _batch_marks(program, state), recorder)
         steps.append(recorder.uses)
         new = state_in(program.rebuild([value.array for value in outputs]), state)
@@ -95,7 +114,8 @@ def _placed_like(new: Any, old: Any) -> Any:
 class _Recorder:
     """An observer for the interpreter, which notes each key that is drawn from or split."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_hoisted: Callable[[Site], bool]) -> None:
+        self.is_hoisted = is_hoisted
         self.uses: list[_Use] = []
         self.after_gradient = False
 
@@ -109,9 +129,11 @@ class _Recorder:
         if site.name in (*_DRAWS, "random_split") and not backward:
             data, from_batch = to_host(inputs[0].array), inputs[0].mark is not None
             call = _sampler_call(site)
-            is_shared = data.ndim == 1 and "vmap(" in call.scopes()
+            shared_by = "loop" if self.is_hoisted(call) else None
+            if data.ndim == 1 and "vmap(" in call.scopes():
+                shared_by = "vmap"
             self.uses += [
-                _Use(key.tobytes(), site, call, from_batch, self.after_gradient, is_shared)
+                _Use(key.tobytes(), site, call, from_batch, self.after_gradient, shared_by)
                 for key in data.reshape(-1, data.shape[-1])
             ]
         return self.accept(inputs, operation(*(value.array for value in inputs)), None)
@@ -160,13 +182,13 @@ def _repeated(steps: list[list[_Use]]) -> list[Finding]:
 
 
 def _shared(uses: list[_Use]) -> list[Finding]:
-    message = "The draw{} has one key for the whole vmap, so every example gets the same numbers."
-    fix = "Split the key into one for each example, and map over the keys too."
-    return [
-        Finding("reused-key", use.site.where(), message.format(_in_module(use.site)), fix)
-        for use in uses
-        if use.is_shared and use.site.name in _DRAWS
-    ]
+    findings = []
+    for use in uses:
+        if use.shared_by and use.site.name in _DRAWS:
+            effect, fix = _SHARED[use.shared_by]
+            message = f"The draw{_in_module(use.site)} {effect}"
+            findings.append(Finding("reused-key", use.site.where(), message, fix))
+    return findings
 
 
 def _device(site: Site) -> str:
