@@ -315,3 +315,23 @@ def test_static_arguments_and_the_users_own_debug_flags():
 def test_a_function_that_cannot_be_traced_is_not_counted_as_passed():
     report = diagnose.find_nan(lambda x: x if x > 0 else -x, jnp.ones(()))
     assert not report.ok and not report.findings and "jax.jit" in report.skipped[0]
+
+
+@pytest.mark.parametrize(
+    ("fn", "advice"),
+    [
+        (lambda x: jnp.linalg.eigh(x)[1], "are equal"),
+        (lambda x: jnp.linalg.svd(x, full_matrices=False)[0], "are equal"),
+        (jnp.sqrt, "add an epsilon"),
+    ],
+)
+def test_the_fix_for_a_bad_gradient_suits_the_function(fn, advice):
+    report = diagnose.find_nan(jax.grad(lambda x: fn(x).sum()), jnp.eye(2))
+    assert advice in report.findings[0].fix
+
+
+def test_a_mutable_argument_is_refused_and_left_as_it_was():
+    counter = jax.new_ref(jnp.zeros(2))
+    with pytest.raises(TypeError, match=r"is a jax\.Ref"):
+        diagnose.find_nan(lambda ref: jax.ref.addupdate(ref, ..., jnp.ones(2)), counter)
+    assert not counter[...].any()

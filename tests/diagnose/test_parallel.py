@@ -79,6 +79,15 @@ def test_a_constant_factor(actual, factor):
     assert f"{factor}x" in report.summary
 
 
+@pytest.mark.parametrize(("factor", "advice"), [(0, "Return the new state"), (-1, "the sign")])
+def test_an_update_that_is_missing_or_reversed_is_not_put_down_to_the_devices(factor, advice):
+    before, update = jnp.ones(3), jnp.arange(3.0)
+    (finding,) = diagnose.compare_updates(
+        before, before + update, before + factor * update
+    ).findings
+    assert advice in finding.fix
+
+
 def test_a_mean_of_unequal_means():
     weights = jnp.array([2.5, 0.5, 0.5, 0.5])
     biased = pmapped(

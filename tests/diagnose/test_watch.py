@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -111,3 +112,12 @@ def test_a_healthy_loop_compiles_once_whatever_else_compiles(new_state, batch):
         jax.jit(lambda x: x + 1)(np.ones(length))
     assert watched.report().ok and watched.report().facts == {"compiles": 1, "calls": 3}
     assert state.step == 3
+
+
+@pytest.mark.parametrize("given", [lambda model: model, nnx.split], ids=["module", "graphdef"])
+def test_the_setting_that_changed_inside_a_static_field(given):
+    model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Dropout(0.5))
+    training_mode = given(nnx.clone(model))
+    model.eval()
+    finding = second_call(jax.jit(lambda model: 0), (training_mode,), (given(model),))
+    assert "deterministic" in finding.message and "from False to True" in finding.message

@@ -26,7 +26,7 @@ _UNTRACED = "everything else, until the step traces cleanly"
 _LEAK_FIX = "Return new values from the step. Do not store them in attributes, lists or globals."
 _TYPE_FIX = (
     "Create the state with the shapes and dtypes that the step returns, or cast back at the end "
-    "of the step. As it is, jit compiles again and lax.scan refuses the step."
+    "of the step. As it is, jit compiles again and lax.scan may refuse the step."
 )
 
 

@@ -29,6 +29,10 @@ _OVERFLOW_FIX = (
     "The numbers have grown too large. Normalise the inputs, lower the learning rate, "
     "or add warm-up and gradient clipping."
 )
+_EIGENVECTOR_FIX = (
+    "The vectors have no derivative where two eigenvalues or singular values are equal. "
+    "Add small, unequal numbers to the diagonal, or use the values alone."
+)
 _FIXES = {
     ("log", "log1p", "log2"): (
         "Keep the argument positive: work from logits with log_softmax or log_sigmoid, "
@@ -134,7 +138,8 @@ def _fix(origin: Origin, site: Site, backward: bool) -> str:
     if origin.dtype == "float16" and (overflow or (site.name == "div" and not backward)):
         return _HALF_FIX
     if backward and not overflow:
-        return _GRADIENT_FIX
+        called = {code.co_name for code, _ in site.frames()}
+        return _EIGENVECTOR_FIX if called & {"eigh", "svd"} else _GRADIENT_FIX
     name = "div" if site.name == "integer_pow" and has_zero else site.name
     if overflow and name in ("div", "pow"):
         return _OVERFLOW_FIX

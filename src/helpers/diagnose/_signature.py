@@ -10,12 +10,21 @@ from jax.tree_util import flatten_one_level_with_keys, keystr
 from helpers.diagnose._steps import is_numeric
 
 Signature = dict[str, dict[str, Any]]  # path -> aspect -> value
+_PLAIN = (int, float, str)
 
 
 class Change(NamedTuple):
     path: str
     aspect: str
     text: str
+
+
+@dataclasses.dataclass
+class _Metadata:
+    """What jit compares of a custom node, with the node's attributes to explain a change by."""
+
+    value: Any
+    attributes: list[tuple[str, Any]] = dataclasses.field(compare=False)
 
 
 def signature(tree: Any, path: str = "") -> Signature:
@@ -34,7 +43,9 @@ def signature(tree: Any, path: str = "") -> Signature:
             if field.name not in named:
                 found[_below(path, field.name)] = {"static field": getattr(tree, field.name, None)}
     elif not isinstance(tree, dict | list | tuple | None):
-        found[path]["static field"] = metadata
+        attributes = getattr(tree, "__dict__", {}).items()
+        plain = [item for item in attributes if isinstance(item[1], _PLAIN)]
+        found[path]["static field"] = _Metadata(metadata, sorted(plain))
     for name, child in named.items():
         found |= signature(child, _below(path, name))
     return found
@@ -99,12 +110,29 @@ def _text(aspect: str, was: Any, now: Any) -> str:
     if aspect == "weak type":
         words = {True: "weak (as a Python number is)", False: "strong"}
         return f"weak type changed, from {words[was]} to {words[now]}"
+    if isinstance(was, _Metadata) and isinstance(now, _Metadata):
+        named = _attribute_text(was.attributes, now.attributes)
+        return named or _text(aspect, was.value, now.value)
     if aspect.startswith("static"):
         texts = repr(was), repr(now)
         if texts[0] == texts[1] or any(
             len(text) > 80 or "0x" in text or "\n" in text for text in texts
         ):
-            return f"this {aspect} is a new {type(now).__name__} object, unequal to the old one"
+            new = f"this {aspect} is a new {type(now).__name__} object, unequal to the old one"
+            return _attribute_text(was, now) or new
         was, now = texts
     was, now = ("none" if value is None else value for value in (was, now))
     return f"{aspect} changed, from {was} to {now}"
+
+
+def _attribute_text(was: Any, now: Any) -> str | None:
+    """The first plain value that differs in two lists of (name, value), as an NNX graph has."""
+    if not (isinstance(was, list) and isinstance(now, list)):
+        return None
+    for pair in zip(was, now, strict=False):
+        match pair:
+            case ((str(name), first), (str(other), second)) if name == other:
+                old, new = (getattr(item, "value", item) for item in (first, second))
+                if isinstance(old, _PLAIN) and isinstance(new, _PLAIN) and old != new:
+                    return f"the static field {name} changed, from {old!r} to {new!r}"
+    return None

@@ -30,6 +30,11 @@ def need_values(tree: Any, name: str) -> None:
     for path, leaf in leaves_by_path(tree).items():
         if isinstance(leaf, jax.ShapeDtypeStruct):
             raise TypeError(f"{name} must hold real arrays for this check; {path} is only a shape")
+        if isinstance(leaf, jax.Ref):
+            raise TypeError(
+                f"{name} must hold arrays; {path} is a jax.Ref, which the check would change. "
+                "Pass ref[...], and make the reference inside the function."
+            )
         if isinstance(leaf, jax.Array) and leaf.is_deleted():
             raise ValueError(
                 f"{name} must hold live arrays; {path} was donated to an earlier call. "

@@ -14,6 +14,8 @@ _SUM_FIX = (
     "Under shard_map, which sums gradients itself, pmean the loss."
 )
 _MEAN_FIX = "Something is averaged twice, or divided by the number of devices after a pmean."
+_STILL_FIX = "Return the new state from the parallel step, and compare that, not the old one."
+_SIGN_FIX = "Subtract a gradient, but add what an Optax optimizer gives: its updates hold the sign."
 _OTHER_FIX = (
     "Check that both steps see the same examples and that a pmean is there. If devices hold "
     "unequal counts, psum the total and the count, then divide: a mean of means is biased."
@@ -120,7 +122,9 @@ def _finding(path: str, update: _Update, factor: float | None) -> Finding:
             message = f"Off by {update.error() / size:.1%} of the update, by no one factor."
         return Finding("different-update", where, message, _OTHER_FIX)
     fix = _OTHER_FIX
-    if factor > 1.5 and abs(factor - round(factor)) < 0.01:
+    if factor <= 0:
+        fix = _SIGN_FIX if factor else _STILL_FIX
+    elif factor > 1.5 and abs(factor - round(factor)) < 0.01:
         fix = _SUM_FIX
     elif 0 < factor < 0.75 and abs(1 / factor - round(1 / factor)) < 0.01:
         fix = _MEAN_FIX
