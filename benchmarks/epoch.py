@@ -124,7 +124,7 @@ def largest_gap(first: Any, second: Any) -> float:
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__, rounds=9)
+    arguments = parse_arguments(__doc__, rounds=21)
     train, _, test = load_mnist(arguments.mnist)
     steps = len(train) // BATCH
     optimizer = training.reference_optimizer(EPOCHS * steps)
