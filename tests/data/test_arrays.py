@@ -240,3 +240,16 @@ def test_neither_pandas_nor_torch_is_imported():
         "assert not {'pandas', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+@pytest.mark.parametrize("slip", ["Cat", "cat ", " CAT"])
+def test_two_spellings_of_a_label_are_named_and_kept_apart(slip):
+    with pytest.warns(UserWarning, match=f"labels row 2 is '{slip}' and row 0 is 'cat'") as said:
+        dataset = data.from_arrays(TABLE, ["cat", "dog", slip])
+    assert [dataset.classes[i] for i in dataset.labels] == ["cat", "dog", slip]
+    assert said[0].filename == __file__
+
+
+def test_letters_may_differ_in_case(recwarn):
+    assert data.from_arrays(TABLE, ["a", "A", "b"]).classes == ("A", "a", "b")
+    assert not recwarn

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import unicodedata
+import warnings
 from collections.abc import Callable
 from decimal import Decimal
 from numbers import Real
@@ -240,6 +241,7 @@ def _number_labels(
                 f"{name(row)} is {value!r} and row 0 is {values[0]!r}: "
                 "labels must be all text or all numbers"
             )
+    _warn_of_spellings(values, name)
     classes = sorted(set(values))
     if _is(getattr(source, "dtype", None), "pandas.CategoricalDtype"):
         classes = list(dict.fromkeys(_plain(value) for value in source.dtype.categories))
@@ -250,6 +252,22 @@ def _number_labels(
         )
     number = {value: i for i, value in enumerate(classes)}
     return np.array([number[value] for value in values], np.int32), tuple(classes)
+
+
+def _warn_of_spellings(values: list[Any], name: Callable[..., str]) -> None:
+    """Name the first label that is another's but for its case or the spaces around it."""
+    spellings: dict[str, str] = {}
+    for label in dict.fromkeys(value for value in values if isinstance(value, str)):
+        bare = label.strip()
+        # "a" and "A" are two classes in a set of letters.
+        first = spellings.setdefault(bare.casefold() if len(bare) > 1 else bare, label)
+        if first != label:
+            warnings.warn(
+                f"{name(values.index(label))} is {label!r} and row {values.index(first)} is "
+                f"{first!r}, so they are two classes. If they are one, spell them alike",
+                stacklevel=4,
+            )
+            return
 
 
 def _has_unlabelled_marker(classes: list[Any]) -> bool:
