@@ -1,0 +1,100 @@
+"""Number the labels that a user gives, and name a row whose label is no class."""
+
+import unicodedata
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from helpers.data._values import as_float32, is_instance, is_missing, is_row
+
+
+def number_labels(
+    labels: np.ndarray, source: Any, name: Callable[..., str]
+) -> tuple[np.ndarray, tuple[Any, ...]]:
+    if labels.ndim > 2:
+        raise ValueError(f"labels must have one class or one-hot row an example: {labels.shape}")
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        table = is_instance(source, "pandas.DataFrame")
+        columns = tuple(source.columns.tolist() if table else range(labels.shape[1]))
+        return _from_one_hot(as_float32(labels, name), name), columns
+
+    values = [_as_class(value, row, name) for row, value in enumerate(labels.reshape(-1))]
+    for row, value in enumerate(values):
+        if isinstance(value, str) != isinstance(values[0], str):
+            raise ValueError(
+                f"{name(row)} is {value!r} and row 0 is {values[0]!r}: "
+                "labels must be all text or all numbers"
+            )
+    _warn_of_spellings(values, name)
+    classes = sorted(set(values))
+    if is_instance(getattr(source, "dtype", None), "pandas.CategoricalDtype"):
+        classes = list(dict.fromkeys(_plain(value) for value in source.dtype.categories))
+    elif _has_unlabelled_marker(classes):
+        raise ValueError(
+            f"{name(values.index(classes[0]))} is {classes[0]}, the only negative label, which "
+            "usually means unlabelled. Drop those rows, or pass the labels as text if it is a class"
+        )
+    number = {value: i for i, value in enumerate(classes)}
+    return np.array([number[value] for value in values], np.int32), tuple(classes)
+
+
+def _warn_of_spellings(values: list[Any], name: Callable[..., str]) -> None:
+    """Name the first label that is another's but for its case or the spaces around it."""
+    spellings: dict[str, str] = {}
+    for label in dict.fromkeys(value for value in values if isinstance(value, str)):
+        bare = label.strip()
+        # "a" and "A" are two classes in a set of letters.
+        first = spellings.setdefault(bare.casefold() if len(bare) > 1 else bare, label)
+        if first != label:
+            warnings.warn(
+                f"{name(values.index(label))} is {label!r} and row {values.index(first)} is "
+                f"{first!r}, so they are two classes. If they are one, spell them alike",
+                stacklevel=4,
+            )
+            return
+
+
+def _has_unlabelled_marker(classes: list[Any]) -> bool:
+    """True of -1 or -100 beside 0 to 9. Not true of a scale such as -1, 0, 1."""
+    if len(classes) < 2 or isinstance(classes[0], str):
+        return False
+    return bool(classes[0] < 0 <= classes[1] and classes[0] != -classes[-1])
+
+
+def _from_one_hot(rows: np.ndarray, name: Callable[..., str]) -> np.ndarray:
+    good = ((rows == 1).sum(axis=1) == 1) & ((rows != 0).sum(axis=1) == 1)
+    if not good.all():
+        row = good.argmin()
+        raise ValueError(
+            f"{name(row)} is {rows[row]}, which is not one-hot: it needs a single 1 among zeros"
+        )
+    return rows.argmax(axis=1).astype(np.int32)
+
+
+def _plain(value: Any) -> Any:
+    """A label as a Python value, such that 3.0 is 3 and an accent has one spelling."""
+    if isinstance(value, np.generic) and value.dtype.kind not in "mM":
+        value = value.item()
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _as_class(value: Any, row: int, name: Callable[..., str]) -> Any:
+    value = _plain(value)
+    if not is_row(value) and is_missing(value):
+        raise ValueError(f"{name(row)} is missing ({value!r}): label the row or drop it")
+    if isinstance(value, float):
+        raise ValueError(
+            f"{name(row)} is {value:g}, not a whole number: labels are classes, not quantities"
+        )
+    if not isinstance(value, int | str):
+        raise ValueError(
+            f"{name(row)} is {value!r} ({type(value).__name__}): "
+            "a label is text, a whole number or a boolean"
+        )
+    return value
