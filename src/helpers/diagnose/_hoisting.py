@@ -19,11 +19,12 @@ def hoisted_in(jaxpr: Any) -> Callable[[Site], bool]:
     bodies = set()
     for loop in walk(jaxpr):
         if loop.name == "scan" and loop.eqn.params["length"] > 1 and "jvp(" in loop.scopes():
-            starts = set(map(_start, opened(loop.eqn.params["jaxpr"])[0].eqns)) - {None}
+            body = opened(loop.eqn.params["jaxpr"])[0]
+            starts = {_start(Site(eqn, loop)) for eqn in body.eqns} - {None}
             bodies |= {(_program(outer), start) for outer in loop.outwards() for start in starts}
 
     def is_hoisted(site: Site) -> bool:
-        places = {(_program(outer), _start(outer.eqn)) for outer in site.outwards()}
+        places = {(_program(outer), _start(outer)) for outer in site.outwards()}
         return "jvp(" not in site.scopes() and not bodies.isdisjoint(places)
 
     return is_hoisted
@@ -34,7 +35,8 @@ def _program(site: Site) -> int:
     return id(site.parent and site.parent.eqn)
 
 
-def _start(eqn: Any) -> CodeType | None:
+def _start(site: Site) -> CodeType | None:
     """The outermost function of the user's in an equation's own traceback."""
-    codes = eqn.source_info.traceback.raw_frames()[0] if eqn.source_info.traceback else []
-    return next((code for code in reversed(codes) if is_user_file(code.co_filename)), None)
+    return next(
+        (code for code in reversed(site.own_code()) if is_user_file(code.co_filename)), None
+    )

@@ -154,9 +154,7 @@ def _sampler_call(site: Site) -> Site:
     """Samplers such as poisson use a key twice and keep one result, which is their affair."""
     call = site
     for outer in site.outwards():
-        traceback = outer.eqn.source_info.traceback
-        codes = traceback.raw_frames()[0] if traceback else []
-        if any(_SAMPLERS.search(code.co_filename) for code in codes):
+        if any(_SAMPLERS.search(code.co_filename) for code in outer.own_code()):
             call = outer
     return call
 

@@ -35,6 +35,11 @@ class Site:
             if (traceback := site.eqn.source_info.traceback) is not None:
                 yield from zip(*traceback.raw_frames(), strict=True)
 
+    def own_code(self) -> list[CodeType]:
+        """The functions in this equation's own traceback, from the innermost out."""
+        traceback = self.eqn.source_info.traceback
+        return traceback.raw_frames()[0] if traceback else []
+
     def line(self) -> Line | None:
         """The innermost line that is the user's, not a library's."""
         return next((_line(*f) for f in self.frames() if is_user_file(f[0].co_filename)), None)

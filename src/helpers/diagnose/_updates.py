@@ -126,6 +126,6 @@ def _finding(path: str, update: _Update, factor: float | None) -> Finding:
         fix = _SIGN_FIX if factor else _STILL_FIX
     elif factor > 1.5 and abs(factor - round(factor)) < 0.01:
         fix = _SUM_FIX
-    elif 0 < factor < 0.75 and abs(1 / factor - round(1 / factor)) < 0.01:
+    elif factor < 0.75 and abs(1 / factor - round(1 / factor)) < 0.01:
         fix = _MEAN_FIX
     return Finding("scaled-update", where, f"Moved {factor:.3g}x as far as expected.", fix)
