@@ -1,6 +1,6 @@
 """`checkup` finds nothing in the correct steps that the lessons write out.
 
-Lessons 12 and 14 run it themselves, and the steps in `helpers` have tests of their own.
+Lesson 12's NNX step and lesson 14's template run it themselves. `helpers` has its own tests.
 """
 
 from functools import partial
@@ -29,8 +29,7 @@ def state(batch):
 
 
 def assert_healthy(step, state, *batch, frozen=()):
-    report = diagnose.checkup(step, state, *batch, frozen=frozen)
-    assert report.ok, report
+    diagnose.checkup(step, state, *batch, frozen=frozen).raise_if_failed()
 
 
 def test_lesson_01(lesson_code):
@@ -64,6 +63,16 @@ def test_lesson_07(lesson_code, state, batch):
     assert_healthy(parallel(lesson["device_step"]), replicas, *map(lesson["split"], batch))
 
 
+def test_lesson_07s_mended_example(lesson_code):
+    model, adam = nn.Dense(1), optax.adam(0.05)
+    step = lesson_code("07", "gradients", "carrying_step", adam=adam)["carrying_step"]
+    x = jax.random.normal(jax.random.key(0), (jax.device_count(), 2, 3))
+    params = model.init(jax.random.key(1), x[0])
+    replicas = replicate((params, adam.init(params)), jax.devices(), "devices")
+    paired = jax.pmap(lambda state, x, y: step(model, *state, x, y)[:2], "devices")
+    assert_healthy(paired, replicas, x, x.sum(-1, keepdims=True))
+
+
 @pytest.mark.parametrize("name", ["step", "averaged_step", "manual_step", "fsdp_step"])
 def test_lesson_08(lesson_code, name):
     mesh = Mesh(np.array(jax.devices()), ("data",), axis_types=(AxisType.Auto,))
@@ -84,6 +93,10 @@ def test_lesson_10(lesson_code, batch):
     state = training.create_stateful_state(models.CNN(), tx, batch[0])
     frozen = ["params/conv*", "params/bn*", "batch_stats"]
     assert_healthy(lesson_code("10", "head_step")["head_step"], state, *batch, frozen=frozen)
+
+
+def test_lesson_12s_linen_step(lesson_code, state, batch):
+    assert_healthy(lesson_code("12", "cross_entropy", "linen_step")["linen_step"], state, *batch)
 
 
 def test_lesson_13(lesson_code, state, batch):
