@@ -1,4 +1,4 @@
-"""The course's three Linen models. Each returns logits."""
+"""The course's three Linen models. Each returns logits, and exports with a symbolic batch."""
 
 import flax.linen as nn
 import jax
@@ -13,7 +13,7 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
-        x = images.reshape(len(images), -1)
+        x = images.reshape(images.shape[0], -1)
         x = nn.relu(nn.Dense(self.width, name="hidden")(x))
         return nn.Dense(self.classes, name="head")(x)
 
@@ -38,7 +38,7 @@ class CNN(nn.Module):
                 use_running_average=not train, momentum=0.9, axis_name=self.axis_name, name=f"bn{i}"
             )(x)
             x = nn.relu(x)
-        x = nn.Dropout(self.dropout, deterministic=not train)(x.reshape(len(x), -1))
+        x = nn.Dropout(self.dropout, deterministic=not train)(x.reshape(x.shape[0], -1))
         return nn.Dense(self.classes, name="head")(x)
 
 
@@ -57,7 +57,10 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """A small decoder: tokens (batch, length) to next-token logits (batch, length, vocabulary)."""
+    """A small decoder: tokens (batch, length) to next-token logits (batch, length, vocabulary).
+
+    To export it with a symbolic length, constrain that length to be at most `max_length`.
+    """
 
     vocabulary: int = 64
     width: int = 64

@@ -1,0 +1,94 @@
+"""Solutions to the exercises of lesson 18."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import export
+from safetensors.numpy import load_file, save_file
+
+from helpers import exercises
+
+
+# 18.a. Count from the shapes. The offsets are in bytes, and the size of a number depends on its
+# dtype. The product of an empty shape is 1, which is right for a scalar.
+def count_numbers(start):
+    entries = json.loads(start[8 : 8 + int.from_bytes(start[:8], "little")])
+    entries.pop("__metadata__", None)
+    return sum(int(np.prod(entry["shape"])) for entry in entries.values())
+
+
+exercises.check("18.a", count_numbers)
+
+
+# 18.b. Changing len(images) to images.shape[0] is not enough, since range needs an integer too.
+# vmap writes the same operations once for the whole batch, whatever its size.
+def stretch(images):
+    return jax.vmap(lambda image: (image - image.min()) / jnp.ptp(image))(images)
+
+
+exercises.check("18.b", stretch)
+
+
+# 18.c. Cut the request into pieces of the largest bucket, and treat each as `serve` does. Only the
+# last piece can need padding. Everything but the program itself is NumPy, so nothing compiles.
+def serve_any(program, request, buckets):
+    answers = []
+    for start in range(0, len(request), max(buckets)):
+        piece = request[start : start + max(buckets)]
+        bucket = min(size for size in buckets if size >= len(piece))
+        padded = np.pad(piece, [(0, bucket - len(piece)), (0, 0), (0, 0), (0, 0)])
+        answers.append(np.asarray(program(padded))[: len(piece)])
+    return np.concatenate(answers)
+
+
+exercises.check("18.c", serve_any)
+
+
+# 18.1. BatchNorm's running statistics are variables but not Params, so they were left behind. Say
+# what to leave out instead: a random key cannot be made a NumPy array, and is not needed. The mode
+# is no variable at all, so whoever loads the model has to set it.
+def named(model):
+    state = nnx.state(model, nnx.Not(nnx.RngState))
+    return {".".join(map(str, path)): variable for path, variable in nnx.to_flat_state(state)}
+
+
+def pack(model, file):
+    save_file({name: np.asarray(v[...], order="C") for name, v in named(model).items()}, file)
+
+
+def unpack(model, file):
+    arrays = load_file(file)
+    for name, variable in named(model).items():
+        variable[...] = jnp.asarray(arrays[name])
+    model.eval()
+    return model
+
+
+exercises.check("18.1", pack, unpack)
+
+
+# 18.2. Two sizes that vary independently need two names. The constraint lets JAX answer the
+# model's own question about the length, and makes the export refuse a longer sequence.
+def export_text_model(score, max_length):
+    shape = export.symbolic_shape("batch, length", constraints=[f"length <= {max_length}"])
+    tokens = jax.ShapeDtypeStruct(shape, jnp.int32)
+    return export.export(jax.jit(score), platforms=["cpu", "cuda", "tpu"])(tokens).serialize()
+
+
+exercises.check("18.2", export_text_model)
+
+
+# 18.3. Both operands were NumPy arrays, so NumPy multiplied them during tracing, and JAX saw only
+# the float32 product. Hand JAX the integers, and the multiplication becomes part of the program.
+def export_layer(integers, scale):
+    def layer(x):
+        return x @ (jnp.asarray(integers) * scale)
+
+    x = jax.ShapeDtypeStruct(export.symbolic_shape(f"batch, {len(integers)}"), jnp.float32)
+    return export.export(jax.jit(layer))(x).serialize()
+
+
+exercises.check("18.3", export_layer)
