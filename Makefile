@@ -87,7 +87,7 @@ badges: $(READY) ## write the git remote's URL and the Colab badges into the les
 define lane
 $(call empty,$(1))
 $(NEW_PYTHON) -m venv $(1)
-sed -E '/^torch/d; $(2)' requirements.txt > $(1)/requirements.txt
+sed -E '/^(torch|transformers|peft)/d; $(2)' requirements.txt > $(1)/requirements.txt
 $(1)/bin/python -m pip install --quiet -r $(1)/requirements.txt $(3)
 $(1)/bin/python -m pip install --quiet --no-deps -e .
 @$(1)/bin/python -m pip list | grep -E '^(jax|flax|optax|orbax.checkpoint) '

@@ -21,6 +21,11 @@ dependencies:
       - tqdm==4.70.2
       - huggingface_hub==2.8.0
       - safetensors==0.8.0
+      - tokenizers==0.23.3
+      - flatbuffers==26.12.11
+      - jax2onnx==0.13.0
+      - onnx==1.24.0
+      - onnxruntime==1.32.0
       - jupyterlab==4.7.0
       - nbval==0.11.0
       - pytest==9.2.0
@@ -28,4 +33,6 @@ dependencies:
       - equinox==0.13.8
       - pandas==3.1.2
       - tensorboardx==2.6.5
+      - transformers==5.27.1
+      - peft==0.22.0
       - -e .

@@ -17,7 +17,8 @@ def _round_operands_of_products() -> None:
     def rounding(bind: Any) -> Any:
         def bind_rounded(*operands: Any, **params: Any) -> Any:
             default = (None, (jax.lax.Precision.DEFAULT,) * 2)
-            longest = max(length for x in operands for length in (1, *jax.typeof(x).shape))
+            lengths = (length for x in operands for length in (1, *jax.typeof(x).shape))
+            longest = max(length for length in lengths if isinstance(length, int))  # not symbolic
             if params["precision"] in default and longest < 2048:
                 operands = tuple(
                     jax.lax.reduce_precision(x, 8, 7) if jax.typeof(x).dtype == "float32" else x

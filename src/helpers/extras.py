@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 
 # All of an extra at once, so that one command is enough.
-_PACKAGES = {"torch": ["torch", "torchvision", "huggingface_hub", "safetensors"]}
+_PACKAGES = {"torch": ["torch", "torchvision"], "onnx": ["jax2onnx==0.13.0", "onnxruntime"]}
 # On Linux, PyPI's own build of PyTorch brings 5 GB of CUDA libraries that the course never uses.
 _CPU_TORCH = " --extra-index-url https://download.pytorch.org/whl/cpu"
 
@@ -31,7 +31,10 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def _advice(package: str, extra: str) -> str:
-    command = "pip install " + " ".join(dict.fromkeys([package, *_PACKAGES.get(extra, [])]))
+    wanted = {package: package} | {
+        line.partition("=")[0]: line for line in _PACKAGES.get(extra, [])
+    }
+    command = "pip install " + " ".join(wanted.values())
     if extra == "torch" and sys.platform == "linux":
         command += _CPU_TORCH
     if "ipykernel" in sys.modules:

@@ -5,16 +5,14 @@ import time
 import types
 
 import pytest
+from huggingface_hub import constants
 
-from helpers import interop
-from helpers.interop import _download
-
-constants = pytest.importorskip("huggingface_hub.constants")
+from helpers import _hub, interop
 
 # Stands in for the download: it takes longer than the stall limit, but never pauses for long.
 SLOW_FETCH = """
 import pathlib, sys, time
-repository, file, cache = sys.argv[1:]
+repository, file, revision, cache = sys.argv[1:]
 folder = pathlib.Path(cache, "models--" + repository.replace("/", "--"))
 for part in ("blobs", "refs", "snapshots/abc"):
     (folder / part).mkdir(parents=True)
@@ -47,7 +45,7 @@ def test_offline_is_a_skip_that_says_why(capfd):
 
 def test_no_skip_makes_it_an_error(monkeypatch):
     monkeypatch.setenv("COURSE_NO_SKIP", "1")
-    monkeypatch.setattr(_download, "_FETCH", "raise SystemExit('no route')")
+    monkeypatch.setattr(_hub, "_FETCH", "raise SystemExit('no route')")
     with pytest.raises(ConnectionError, match=r"allows no skip.*\(no route\)"):
         interop.download_resnet18()
 
@@ -60,8 +58,8 @@ def test_a_stalled_download_is_stopped(monkeypatch, capsys):
         return children[-1]
 
     monkeypatch.setattr(subprocess, "Popen", recorded)
-    monkeypatch.setattr(_download, "_FETCH", "import time; time.sleep(60)")
-    monkeypatch.setattr(_download, "_STALL_SECONDS", 0.3)
+    monkeypatch.setattr(_hub, "_FETCH", "import time; time.sleep(60)")
+    monkeypatch.setattr(_hub, "_STALL_SECONDS", 0.3)
     assert interop.download_resnet18() is None
     assert "nothing arrived for 0.3 s" in capsys.readouterr().out
     (child,) = children
@@ -74,8 +72,8 @@ def partial_file(monkeypatch, tmp_path):
     file = tmp_path / BLOBS / "abc.1234.incomplete"
     file.parent.mkdir(parents=True)
     file.write_bytes(b"half")
-    monkeypatch.setattr(_download, "_FETCH", "import time; time.sleep(60)")
-    monkeypatch.setattr(_download, "_STALL_SECONDS", 0.1)
+    monkeypatch.setattr(_hub, "_FETCH", "import time; time.sleep(60)")
+    monkeypatch.setattr(_hub, "_STALL_SECONDS", 0.1)
     return file
 
 
@@ -90,7 +88,7 @@ def test_an_interrupt_leaves_no_partial_file(partial_file, monkeypatch):
         raise KeyboardInterrupt
 
     clock = types.SimpleNamespace(sleep=interrupt, monotonic=time.monotonic)
-    monkeypatch.setattr(_download, "time", clock)
+    monkeypatch.setattr(_hub, "time", clock)
     with pytest.raises(KeyboardInterrupt):
         interop.download_resnet18()
     assert not partial_file.exists()
@@ -105,10 +103,10 @@ def test_another_kernels_download_is_left_alone(partial_file, tmp_path):
 
 
 def test_a_slow_download_finishes_quietly_and_is_not_repeated(monkeypatch, capfd):
-    monkeypatch.setattr(_download, "_FETCH", SLOW_FETCH)
-    monkeypatch.setattr(_download, "_STALL_SECONDS", 2.0)
+    monkeypatch.setattr(_hub, "_FETCH", SLOW_FETCH)
+    monkeypatch.setattr(_hub, "_STALL_SECONDS", 2.0)
     path = interop.download_resnet18()
     assert path.read_bytes() == bytes(25)
     assert capfd.readouterr() == ("", "")
-    monkeypatch.setattr(_download, "_fetch", lambda *_: pytest.fail("fetched a cached file"))
+    monkeypatch.setattr(_hub, "_download", lambda *_: pytest.fail("fetched a cached file"))
     assert interop.download_resnet18() == path
