@@ -24,6 +24,12 @@ def read(
     """The leaves by path. One whose template is on a mesh is read shard by shard."""
     held = _already_held(entries, templates)
     entries = {path: entry for path, entry in entries.items() if path not in held}
+    if absent := [path for path, entry in entries.items() if entry.get("folder", "") is None]:
+        raise ValueError(
+            f"{folder} was saved without its frozen weights. Restore it into a model that has the "
+            f"very weights it was trained with; {len(absent)} are missing or differ, such as "
+            f"{absent[0]}."
+        )
     arrays: dict[str, Any] = {}
     with _agreement.together():
         for name in dict.fromkeys(entry.get("folder") for entry in entries.values()):

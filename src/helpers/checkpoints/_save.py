@@ -28,6 +28,8 @@ class Writer:
         names: for a state that is a tuple, the names to store its items under.
         frozen: the paths of leaves that never change, as in `steps.flatten(state).leaves`. They
             are stored once for the run.
+        save_frozen: if False, only their checksums are. `restore` then takes them from its
+            template, and refuses other values.
         start: the state as it was before training changed any dtype. `restore` accepts it as a
             template too.
     """
@@ -39,6 +41,7 @@ class Writer:
         keep: int = 3,
         names: Sequence[str] = (),
         frozen: Iterable[str] = (),
+        save_frozen: bool = True,
         start: Any = None,
     ) -> None:
         if keep < 1:
@@ -46,7 +49,7 @@ class Writer:
         if len(set(names)) < len(names) or not all(name.isidentifier() for name in names):
             raise ValueError(f"names must be different identifiers; got {names!r}")
         self._root, self._keep = locate(directory), keep
-        self._names, self._frozen = list(names), set(frozen)
+        self._names, self._frozen, self._save_frozen = list(names), set(frozen), save_frozen
         self._start = {p: describe_leaf(x) for p, x in step_layer.flatten(start).leaves.items()}
         self._purpose = f"write checkpoints to {self._root}"
         self._stored_once: dict[str, _leaves.Entry] = {}
@@ -165,8 +168,11 @@ class Writer:
         try:
             if frozen and not self._stored_once:
                 entries = {path: manifest["leaves"][path] for path in frozen}
-                with writing(f"save the frozen leaves in {self._root}"):
-                    self._stored_once = _write.write_frozen(self._root, entries, frozen)
+                if self._save_frozen:
+                    with writing(f"save the frozen leaves in {self._root}"):
+                        self._stored_once = _write.write_frozen(self._root, entries, frozen)
+                else:
+                    self._stored_once = _write.left_out(entries, frozen)
             frozen.clear()
             manifest["leaves"] |= self._stored_once
             _write.write(folder_of(self._root, manifest["step"]), manifest, arrays, on_host.set)

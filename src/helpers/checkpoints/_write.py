@@ -70,6 +70,12 @@ def write_frozen(
     return {path: {**entry, "folder": folder.name} for path, entry in entries.items()}
 
 
+def left_out(entries: dict[str, Entry], arrays: dict[str, Any]) -> dict[str, Entry]:
+    """The entries of frozen leaves that no folder holds, by which a reader can recognise them."""
+    checksums = _checksum.of_arrays(arrays)
+    return {p: {**entry, "checksum": checksums[p], "folder": None} for p, entry in entries.items()}
+
+
 def _holds(folder: epath.Path, entries: dict[str, Entry]) -> bool:
     try:
         return _manifest.read(folder)["leaves"] == entries and ARRAYS in names_in(folder)

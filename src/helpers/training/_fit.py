@@ -42,6 +42,7 @@ def fit(
     checkpoint_dir: str | os.PathLike[str] | None = None,
     save_every: int | None = None,
     keep: int = 3,
+    save_frozen: bool = True,
     log: Any = None,
     log_every: int | None = None,
     on_progress: Callable[[Progress], object] | None = None,
@@ -70,6 +71,8 @@ def fit(
         patience: stop once this many entries have passed with no better `monitor`.
         checkpoint_dir: gets a checkpoint at each entry and every `save_every` steps, and keeps
             the latest `keep` and the best. If it holds one already, the run resumes from there.
+        save_frozen: if False, checkpoints leave out the weights that the step never changes, such
+            as the base under a LoRA adapter. They can then be restored only onto those weights.
         log: a .csv file's path, a TensorBoard writer, or a list of those. It gets each entry,
             and every `log_every` steps that step's own metrics.
         on_progress: is given a `Progress`, with the state and the step's metrics, at those times.
@@ -131,7 +134,12 @@ def fit(
         if checkpoint_dir is not None:
             record.numbers, record.versions = _resume.numbers_in(runner), _resume.versions()
             writer = checkpoints.Writer(
-                checkpoint_dir, keep=keep, names=state_names, frozen=runner.held.frozen, start=state
+                checkpoint_dir,
+                keep=keep,
+                names=state_names,
+                frozen=runner.held.frozen,
+                save_frozen=save_frozen,
+                start=state,
             )
             run.resume(lambda: cleanup.enter_context(writer), monitor is not None)
         run.train(logs, on_progress, callback, progress)
