@@ -1,0 +1,67 @@
+"""The sizes and constants that make one Llama-style decoder differ from another."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+
+class RopeScaling(NamedTuple):
+    """Llama 3's way to reach longer texts: slow pairs turn `factor` times slower still."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """What `Decoder` is built from. A size left at 0 is worked out from the others."""
+
+    vocabulary: int
+    width: int = 128
+    layers: int = 4
+    heads: int = 4
+    kv_heads: int = 0  # fewer than `heads` gives grouped-query attention
+    head_size: int = 0
+    mlp_width: int = 0
+    window: int | None = None  # a token sees this many tokens, itself included
+    rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    epsilon: float = 1e-5  # of RMSNorm
+    tied: bool = True  # whether the head is the embedding table
+    qkv_bias: bool = False
+    dtype: Any = jnp.float32  # of the matrix products and the activations
+
+    def __post_init__(self) -> None:
+        for name in ("vocabulary", "width", "layers", "heads"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 1; got {getattr(self, name)}")
+        if self.window is not None and self.window < 1:
+            raise ValueError(f"window must be at least 1, or None; got {self.window}")
+        if not self.head_size and self.width % self.heads:
+            raise ValueError(f"{self.heads} heads do not divide a width of {self.width}")
+        defaults = {
+            "kv_heads": self.heads,
+            "head_size": self.width // self.heads,
+            "mlp_width": 32 * math.ceil(self.width / 12),  # 8/3 of the width, rounded up
+        }
+        for name, value in defaults.items():
+            object.__setattr__(self, name, getattr(self, name) or value)
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{self.heads} heads cannot share {self.kv_heads} kv_heads evenly")
+        if self.head_size % 2:
+            raise ValueError(f"RoPE turns pairs, so head_size must be even; got {self.head_size}")
+
+    @property
+    def frequencies(self) -> np.ndarray:
+        """The angle by which RoPE turns each pair of a head, from one position to the next."""
+        frequencies = self.rope_theta ** (-np.arange(0, self.head_size, 2) / self.head_size)
+        if self.rope_scaling:
+            factor, low, high, length = self.rope_scaling
+            turns = length * frequencies / (2 * np.pi)
+            frequencies *= np.interp(turns, [low, high], [1 / factor, 1])
+        return frequencies.astype(np.float32)

@@ -1,0 +1,105 @@
+"""Continue prompts, one token at a time, inside one compiled loop."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from helpers.language._decoder import Cache, Decoder
+
+_MULTIPLE = 8  # prompts are padded to a multiple of this, so that similar lengths share a program
+
+
+def left_pad(prompts: Sequence[Any], length: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Lists of tokens as one array, with the ends in line, and a mask that is False at padding."""
+    length = max(length, *map(len, prompts))
+    tokens = np.zeros((len(prompts), length), np.int32)
+    real = np.zeros(tokens.shape, bool)
+    for row, prompt in enumerate(prompts):
+        tokens[row, length - len(prompt) :] = prompt
+        real[row, length - len(prompt) :] = True
+    return tokens, real
+
+
+def generate(
+    model: Decoder,
+    prompts: Sequence[Any],
+    new_tokens: int,
+    *,
+    key: jax.Array | None = None,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    stop: int | Sequence[int] = (),
+) -> list[list[int]]:
+    """Up to `new_tokens` further tokens for each prompt, which is a list of tokens of any length.
+
+    Without a `key` it takes the likeliest token each time. With one it samples, at `temperature`,
+    from the `top_k` likeliest. A continuation ends before its first token that is in `stop`.
+    """
+    _check(prompts, model.config.vocabulary)
+    if new_tokens < 1 or temperature < 0 or (top_k is not None and top_k < 1):
+        raise ValueError("new_tokens and top_k must be at least 1, and temperature at least 0")
+    if key is None and (top_k or temperature not in (0, 1)):
+        raise ValueError("temperature and top_k are for sampling: pass key=jax.random.key(0) too")
+    longest = max(map(len, prompts))
+    tokens, real = left_pad(prompts, longest + -longest % _MULTIPLE)
+    stops = np.array(stop, np.int32).reshape(-1)
+    key = key if temperature else None
+    # Outside jit, the prompts need only one layer compiled.
+    cache = model.empty_cache(len(tokens), tokens.shape[1] + new_tokens)
+    features, cache = model.features(jnp.asarray(tokens), jnp.asarray(real), cache)
+    rows = _decode(model, features, cache, key, float(temperature), stops, new_tokens, top_k)
+    return [row[~np.logical_or.accumulate(np.isin(row, stops))].tolist() for row in np.array(rows)]
+
+
+def _check(prompts: Sequence[Any], vocabulary: int) -> None:
+    if not len(prompts):
+        raise ValueError("there are no prompts")
+    for number, prompt in enumerate(map(np.asarray, prompts)):
+        if prompt.ndim != 1 or (prompt.size and prompt.dtype.kind not in "iu"):
+            raise TypeError(
+                "prompts is a list of lists of tokens, such as [tokenizer.encode(text)]"
+            )
+        if not prompt.size:
+            raise ValueError(f"prompt {number} is empty, and the model needs a token to go on from")
+        if (strays := prompt[(prompt < 0) | (prompt >= vocabulary)]).size:
+            raise ValueError(
+                f"prompt {number} has the token {strays[0]}, and this model's tokens run from 0 "
+                f"to {vocabulary - 1}. Is it the model's own tokenizer?"
+            )
+
+
+@functools.partial(jax.jit, static_argnames=("new_tokens", "top_k"))
+def _decode(
+    model: Decoder,
+    features: jax.Array,
+    cache: Cache,
+    key: jax.Array | None,
+    temperature: float,
+    stops: jax.Array,
+    new_tokens: int,
+    top_k: int | None,
+) -> jax.Array:
+    def choose(features: jax.Array, count: Any) -> jax.Array:
+        logits = model.logits(features[:, -1])  # the head is large, and only the last is needed
+        if key is None:
+            return logits.argmax(-1)
+        if top_k:
+            best, _ = jax.lax.top_k(logits, min(top_k, logits.shape[-1]))
+            logits = jnp.where(logits >= best[:, -1:], logits, -jnp.inf)
+        return jax.random.categorical(jax.random.fold_in(key, count), logits / temperature)
+
+    def unfinished(carry: Any) -> jax.Array:
+        count, chosen, _ = carry
+        return (count < new_tokens) & ~(chosen[..., None] == stops).any((1, 2)).all()
+
+    def advance(carry: Any) -> Any:
+        count, chosen, cache = carry
+        features, cache = model.features(chosen[:, count - 1, None], cache=cache)
+        return count + 1, chosen.at[:, count].set(choose(features, count)), cache
+
+    chosen = jnp.full((len(features), new_tokens), -1).at[:, 0].set(choose(features, 0))
+    return jax.lax.while_loop(unfinished, advance, (1, chosen, cache))[1]

@@ -1,0 +1,81 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from helpers import language
+from tiny import TOKENS, decoder, logits_of
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+def moved_by_a_change_at(model, position):
+    edited = TOKENS.copy()
+    edited[0, position] = (edited[0, position] + 1) % 50
+    return np.abs(logits_of(model, edited) - logits_of(model, TOKENS)).max(-1) > 0
+
+
+def test_a_token_affects_what_follows_it_in_its_own_row_and_nothing_else():
+    moved = moved_by_a_change_at(decoder(), 5)
+    assert moved.tolist() == [[False] * 5 + [True] * 7, [False] * 12]
+
+
+def test_each_layer_reaches_one_window_further_back():
+    assert np.flatnonzero(moved_by_a_change_at(decoder(window=3), 2)).tolist() == [2, 3, 4, 5, 6]
+
+
+def test_left_padding_changes_nothing_and_gives_no_nan():
+    model, (tokens, real) = decoder(), language.left_pad([TOKENS[0, :5], TOKENS[1]])
+    logits = logits_of(model, tokens, real)
+    assert np.isfinite(logits).all()
+    np.testing.assert_allclose(logits[0, 7:], logits_of(model, TOKENS)[0, :5], atol=1e-4)
+
+
+def test_a_cache_filled_in_pieces_gives_the_logits_of_one_pass():
+    @jax.jit
+    def in_pieces(model):
+        cache, logits = model.empty_cache(2, 15), []
+        for piece in np.split(TOKENS, [7, 8], axis=1):
+            features, cache = model.features(piece, cache=cache)
+            logits.append(model.logits(features))
+        return jnp.concatenate(logits, axis=1)
+
+    model = decoder(window=4)
+    np.testing.assert_allclose(in_pieces(model), logits_of(model, TOKENS), atol=1e-4)
+
+
+def test_an_untrained_model_guesses_evenly_with_a_different_start_in_each_layer():
+    model = nnx.jit(lambda: language.Decoder(language.Config(vocabulary=50), nnx.Rngs(0)))()
+    assert -jax.nn.log_softmax(logits_of(model, TOKENS)).mean() == pytest.approx(np.log(50), 0.02)
+    assert len({float(block.query.kernel[0, 0]) for block in model.blocks}) == 4
+
+
+def test_bfloat16_keeps_float32_weights_and_logits():
+    half, full = logits_of(decoder(dtype=jnp.bfloat16), TOKENS), logits_of(decoder(), TOKENS)
+    assert half.dtype == np.float32
+    assert 0 < np.abs(half - full).mean() < 0.03 * np.abs(full).mean()
+
+
+def test_it_exports_with_a_symbolic_batch_and_length():
+    model = decoder()
+    tokens = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, length"), jnp.int32)
+    stored = jax.export.export(jax.jit(lambda tokens: model(tokens)))(tokens).serialize()
+    for part in (TOKENS, TOKENS[:1, :1]):
+        found = jax.export.deserialize(stored).call(part)
+        np.testing.assert_allclose(found, logits_of(model, part), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"heads": 3}, "3 heads do not divide a width of 128"),
+        ({"kv_heads": 3}, "cannot share 3 kv_heads"),
+        ({"width": 12}, "head_size must be even"),
+        ({"layers": 0}, "layers must be at least 1"),
+        ({"window": 0}, "window must be at least 1"),
+    ],
+)
+def test_sizes_that_do_not_fit_together(settings, words):
+    with pytest.raises(ValueError, match=words):
+        language.Config(vocabulary=10, **settings)

@@ -1,0 +1,89 @@
+import hashlib
+
+import pytest
+
+from helpers import language
+from helpers.language import _text
+
+EXPECTED = [("Zürich, or Bern?", "007"), ('Say "hi"\ntwice', "hi; hi")]
+CLEAN = 'prompt,answer\n"Zürich, or Bern?",007\n"Say ""hi""\ntwice",hi; hi\n'
+JSONL = (
+    '{"prompt": "Zürich, or Bern?", "answer": "007"}\n'
+    '{"prompt": "Say \\"hi\\"\\ntwice", "answer": "hi; hi"}\n'
+)
+SEMICOLONS = 'prompt;answer\nZürich, or Bern?;007\n"Say ""hi""\ntwice";"hi; hi"\n'
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, text, **options):
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return language.read_examples(tmp_path / name, **options)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", CLEAN),
+        ("a.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n")),
+        ("a.csv", SEMICOLONS),
+        ("a.csv", "sep=;\n" + SEMICOLONS + ";\n\n"),
+        ("a.tsv", 'prompt\tanswer\nZürich, or Bern?\t007\n"Say ""hi""\ntwice"\thi; hi'),
+        ("a.csv", "My examples, March\n\n" + CLEAN.replace("prompt,answer", " Question , ANSWER,")),
+        ("a.csv", 'id,answer,prompt\n1,007, "Zürich, or Bern?"\n,,\n2,hi; hi,"Say ""hi""\ntwice"'),
+        ("a.csv", CLEAN.replace("007\n", "007\nprompt,answer\n")),
+        ("a.jsonl", JSONL),
+        ("a.jsonl", "\ufeff\n" + JSONL.replace("answer", "Completion").replace("}\n", "}\r\n\n")),
+    ],
+)
+def test_files_as_people_save_them(read, name, text):
+    assert read(name, text) == EXPECTED
+
+
+def test_numbers_keep_their_spelling_and_a_line_separator_stays_in_its_text(read):
+    assert read("a.jsonl", '{"prompt": "a\u2028b", "answer": 1.50}') == [("a\u2028b", "1.50")]
+
+
+def test_columns_of_your_own(read):
+    assert read("a.csv", "Text,label\ngood,yes", columns=("text", "label")) == [("good", "yes")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.csv", CLEAN + "no answer\n", "1 of the 3 rows.*line 5: the answer is empty"),
+        ("a.csv", CLEAN + "one, two,three\n", "line 5: there are more cells than columns"),
+        ("a.csv", "prompt,answer,\none, two,three\n", "line 2: there are more cells"),
+        ("a.csv", CLEAN + '"never closed,x\ny,z\n', "line 5: check the quotes"),
+        ("a.csv", "text,label\na,b\n", "no header.*'text,label'.*columns="),
+        ("a.csv", "prompt,answer,answer\na,b,c\n", "line 1: two columns are named answer"),
+        ("a.csv", "prompt,answer\n", "no rows"),
+        ("a.csv", " \n", "is empty"),
+        ("a.csv", CLEAN.encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a.csv", "prompt,answer\na,b".encode("utf-16-le"), "not UTF-8"),
+        ("a.jsonl", JSONL + "\n{'prompt': 1}", "line 4: this is not JSON"),
+        ("a.jsonl", JSONL + "[1]", "line 3: each line must be one"),
+        ("a.jsonl", '{"prompt": "a"}', r"line 1: there is no answer.*\['prompt'\]"),
+        ("a.jsonl", '{"prompt": "a", "answer": null}', "line 1: the answer is empty"),
+        ("a.jsonl", '{"prompt": "a", "answer": NaN}', "line 1: the answer is empty"),
+        ("a.jsonl", '{"prompt": "a", "answer": {"b": "c"}}', "line 1: the answer must be text"),
+        ("a.jsonl", '{"instruction": "a", "input": "b", "output": "c"}', "instruction and input"),
+        ("a.jsonl", "x\n" * 12, r"12 of the 12 rows.*line 10: [^\n]*\n  \.\.\.$"),
+        ("a.xlsx", "", "must be a .jsonl, .csv or .tsv"),
+    ],
+)
+def test_a_bad_row_or_file_is_named(read, name, text, words):
+    with pytest.raises(ValueError, match=f"(?s){words}"):
+        read(name, text)
+
+
+def test_a_file_past_the_limit(read, monkeypatch):
+    monkeypatch.setattr(_text, "_LIMIT", 10)
+    with pytest.raises(ValueError, match="the limit is 10"):
+        read("a.csv", CLEAN)
+
+
+def test_the_bundled_text_is_tiny_shakespeare():
+    assert hashlib.sha256(language.read_text().encode()).hexdigest().startswith("86c4e6aa9db7c042")
