@@ -24,6 +24,7 @@ def varies(cell: str, text: str, *, by: float | None = None, factor: float | Non
 
     It may differ `by` so much, or by up to this `factor` either way, or, with neither, freely.
     `{...}` stands for any words on that line, where two versions of a library word a message apart.
+    `{rest}` stands for all that follows, such as a sampled text, which then needs a claim.
     """
 
 

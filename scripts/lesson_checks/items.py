@@ -88,7 +88,7 @@ class Step(IPyNbCell):
     def crashed(self, error: Exception) -> None:
         raised = [o for o in self.test_outputs or [] if o.output_type == "error"]
         name, message = (raised[0].ename, raised[0].evalue) if raised else ("nbval", str(error))
-        if name == "MissingExtra":
+        if name in ("MissingExtra", "ModelUnavailable"):
             self.parent.stopped = f"{self.path.name}: {_first_line(message)}"
             self.skip(_first_line(message))
         if name == in_kernel.FalseClaim.__name__:

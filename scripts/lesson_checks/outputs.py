@@ -31,8 +31,8 @@ class Variation:
     @property
     def pattern(self) -> re.Pattern[str]:
         # A number's padding goes with it: a column stays aligned when it gains a digit.
-        holes = {"{}": f"( *{_DIGITS})", "{...}": r"[^\n]*?"}
-        parts = re.split(r"(\{\}|\{\.\.\.\})", self.text)
+        holes = {"{}": f"( *{_DIGITS})", "{...}": r"[^\n]*?", "{rest}": r"(?s:.*)"}
+        parts = re.split(r"(\{\}|\{\.\.\.\}|\{rest\})", self.text)
         end = r"(?=\n|\Z)" if self.text.endswith("{...}") else ""
         return re.compile("".join(holes.get(part) or re.escape(part) for part in parts) + end)
 

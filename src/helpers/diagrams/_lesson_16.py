@@ -1,0 +1,179 @@
+"""Diagrams for lesson 16, a language model."""
+
+import math
+
+from helpers.diagrams._canvas import Canvas, Kind
+
+TEXT = ["t", "o", "␣", "b", "e", "␣", "o", "r"]
+SCORES = [1.0, 0.0, 2.0]  # made up, for `attention`
+
+
+def next_token() -> Canvas:
+    canvas = Canvas(
+        240,
+        "The text is its own labels: each token's label is the token after it",
+        alt="A window of eight characters, 'to be or'. The inputs are its first seven and the "
+        "labels its last seven, so the label under each input is the next character. One "
+        "prediction is marked: from 'to b', the label is 'e'.",
+    )
+    cell = (52, 34)
+    for y, name in [
+        (69, "`window`"),
+        (135, "`inputs = window[:-1]`"),
+        (201, "`labels = window[1:]`"),
+    ]:
+        canvas.text(20, y, name, align="left")
+    canvas.array(190, 52, 1, 8, cell=cell, kind="plain", values=[TEXT])
+    canvas.array(
+        190, 118, 1, 7, cell=cell, kind=lambda _, i: "data" if i < 4 else "plain", values=[TEXT]
+    )
+    canvas.array(
+        190,
+        184,
+        1,
+        7,
+        cell=cell,
+        kind=lambda _, i: "state" if i == 3 else "plain",
+        values=[TEXT[1:]],
+    )
+    for i in range(7):
+        canvas.arrow((216 + 52 * i, 152), (216 + 52 * i, 184), kind="state" if i == 3 else "muted")
+    canvas.text(570, 135, 'having seen "to b" ...', kind="data", align="left")
+    canvas.text(570, 201, '... predict "e"', kind="state", align="left")
+    return canvas
+
+
+def attention() -> Canvas:
+    weights = [math.exp(score) / sum(map(math.exp, SCORES)) for score in SCORES]
+    canvas = Canvas(
+        310,
+        "A token takes a weighted average of what the tokens so far have to offer",
+        alt="The third of four tokens has a query. Its product with each token's key gives the "
+        "scores 1, 0 and 2; the fourth token is in the future and is masked. A softmax turns the "
+        "scores into the weights 0.24, 0.09 and 0.67, and the result is the sum of the tokens' "
+        "values under those weights.",
+    )
+
+    def row(y: float, name: str, values: list[str], kind: Kind) -> None:
+        canvas.text(20, y + 16, name, align="left")
+        canvas.array(
+            230,
+            y,
+            1,
+            4,
+            cell=(78, 32),
+            kind=lambda _, i: kind if i < 3 else "muted",
+            values=[values],
+        )
+
+    for i, name in enumerate(["token 0", "token 1", "token 2", "token 3"]):
+        canvas.text(269 + 78 * i, 60, name, bold=i == 2, kind="muted" if i == 3 else "plain")
+    row(76, "keys: what each one is about", [f"k{i}" for i in range(4)], "data")
+    row(132, "scores: query times key", [*(f"{s:.1f}" for s in SCORES), "masked"], "plain")
+    row(188, "weights: their softmax", [*(f"{w:.2f}" for w in weights), "0"], "plain")
+    row(244, "values: what each one offers", [f"v{i}" for i in range(4)], "data")
+    for i in range(3):
+        for y in (108, 164):
+            canvas.arrow((269 + 78 * i, y), (269 + 78 * i, y + 24), kind="muted")
+        canvas.text(269 + 78 * i, 232, "×", kind="muted")
+    query = canvas.box(590, 120, 150, 56, "token 2's query", "what it looks for", kind="data")
+    terms = [f"{weight:.2f} v{i}" for i, weight in enumerate(weights)]
+    note = f"{terms[0]} + {terms[1]}\n+ {terms[2]}"
+    result = canvas.box(590, 226, 150, 68, "token 2's result", note, kind="data")
+    canvas.arrow(query.left(), (542, 148), kind="data")
+    canvas.arrow((542, 260), result.left(), label="sum", kind="data")
+    return canvas
+
+
+def rope() -> Canvas:
+    canvas = Canvas(
+        260,
+        "Turn each vector by its position, and only the distance is left in their product",
+        alt="Three dials, each with a query and a key that start out alike and turn 20 degrees a "
+        "position. At positions 3 and 1 they are 40 degrees apart, and so they are at 8 and 6. "
+        "At positions 8 and 1 they are 140 degrees apart, which gives another score.",
+    )
+    for x, query, key in [(130, 3, 1), (380, 8, 6), (630, 8, 1)]:
+
+        def at(degrees: float, radius: float, x: float = x) -> tuple[float, float]:
+            angle = math.radians(degrees)
+            return x + radius * math.cos(angle), 170 - radius * math.sin(angle)
+
+        canvas.arrow(*(at(d, 90) for d in range(0, 181, 5)), kind="muted", dashed=True, heads="-")
+        for position in range(10):
+            canvas.text(*at(20 * position, 104), str(position), kind="muted", size=11)
+        canvas.arrow((x, 170), at(20 * query, 90), kind="data")
+        canvas.arrow((x, 170), at(20 * key, 90), kind="state")
+        canvas.arrow(*(at(d, 32) for d in range(20 * key, 20 * query + 1, 5)), heads="-")
+        canvas.text(x - 8, 200, f"query at {query}", kind="data", bold=True, align="right")
+        canvas.text(x + 8, 200, f"key at {key}", kind="state", bold=True, align="left")
+        apart = 20 * (query - key)
+        canvas.text(x, 228, f"{apart}° apart: the score is {math.cos(math.radians(apart)):.2f}")
+    return canvas
+
+
+def decoder() -> Canvas:
+    canvas = Canvas(
+        300,
+        "Each block reads the residual stream twice, and twice adds something to it",
+        alt="Tokens are embedded and flow along the residual stream. In each block, a branch "
+        "normalises the stream, applies attention and adds the result back; a second does the "
+        "same with an MLP. Only attention mixes tokens. At the end a norm and the embedding table "
+        "give the logits.",
+    )
+    canvas.frame(140, 48, 470, 236, "One block, repeated", kind="code")
+    embed = canvas.box(20, 86, 100, 56, "embed", "one row\na token", kind="state")
+    head = canvas.box(630, 86, 110, 56, "head", "the same\ntable again", kind="state")
+    branches: list[tuple[float, str, str, Kind]] = [
+        (156, "attention", "mixes\ntokens", "program"),
+        (384, "MLP", "each token\nby itself", "state"),
+    ]
+    start = embed.right()
+    for x, name, note, kind in branches:
+        norm = canvas.box(x, 190, 66, 70, "norm", kind="state")
+        layer = canvas.box(x + 96, 190, 110, 70, name, note, kind=kind)
+        plus = canvas.box(x + 137, 100, 28, 28, "+")
+        canvas.arrow(start, plus.left(), kind="data")
+        canvas.arrow((x + 33, 114), norm.top(), kind="data")
+        canvas.arrow(norm.right(), layer.left(), kind="data")
+        canvas.arrow(layer.top(), plus.bottom(), kind="data")
+        start = plus.right()
+    canvas.arrow(start, head.left(), kind="data")
+    canvas.text(420, 98, "the residual stream", kind="data")
+    canvas.arrow((70, 200), embed.bottom(), kind="data")
+    canvas.arrow(head.bottom(), (685, 200), kind="data")
+    canvas.text(70, 224, "tokens\n`(batch, length)`", kind="data", size=11)
+    canvas.text(685, 232, "logits\n`(batch, length,`\n`vocabulary)`", kind="data", size=11)
+    return canvas
+
+
+def kv_cache() -> Canvas:
+    canvas = Canvas(
+        270,
+        "A token's key and value never change, so compute them once",
+        alt="Two grids with a row for each step of generation and a column for each position. "
+        "Without a cache, each step computes every token so far again. With one, each step "
+        "computes one new token and reads the earlier ones. The remaining slots are masked.",
+    )
+    for x, name, cached in [(80, "Without a cache", False), (450, "With a cache", True)]:
+
+        def kind(step: int, slot: int, cached: bool = cached) -> Kind:
+            return "plain" if slot > step + 1 else "state" if cached and slot <= step else "code"
+
+        canvas.text(x + 140, 58, name, bold=True)
+        canvas.array(x, 74, 5, 7, cell=(40, 26), kind=kind)
+        for step in range(5):
+            canvas.text(x - 8, 87 + 26 * step, f"step {step + 1}", align="right")
+        canvas.text(x + 140, 217, "position in the text", kind="muted")
+    legend: list[tuple[float, Kind, str]] = [
+        (130, "code", "computed"),
+        (280, "state", "read from the cache"),
+        (490, "plain", "empty, and masked"),
+    ]
+    for x, colour, words in legend:
+        canvas.array(x, 236, 1, 1, cell=(26, 18), kind=colour)
+        canvas.text(x + 34, 245, words, align="left")
+    return canvas
+
+
+DIAGRAMS = [next_token, attention, rope, decoder, kv_cache]
