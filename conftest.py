@@ -14,6 +14,9 @@ pytest_plugins = ["lesson_checks.plugin"]
 
 # The stored outputs come from a CPU. Set JAX_PLATFORMS yourself to test on anything else.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# By default a GPU sums in an order that changes from run to run, and some claims compare two runs.
+if "cuda" in os.environ["JAX_PLATFORMS"]:
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
 
 
 def pytest_configure() -> None:

@@ -116,10 +116,7 @@ def the_crash_is_in_the_middle_of_the_second_epoch(crashed, steps_per_epoch):
 @after("_, resumed = ")
 def the_resumed_run_is_the_unbroken_one(resumed, history):
     for name, values in resumed.items():
-        if jax.default_backend() == "cpu":
-            assert values == history[name][:3]
-        else:
-            assert values == pytest.approx(history[name][:3], rel=0.1)
+        assert values == history[name][:3]
 
 
 @after("_, resumed = ")

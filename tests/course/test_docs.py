@@ -70,7 +70,8 @@ def test_every_failure_in_the_diagnostics_table_names_a_real_test():
 
 @pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/diagnose.md", "docs/steps.md", "docs/training.md"]
+    "page",
+    ["README.md", "docs/diagnose.md", "docs/language.md", "docs/steps.md", "docs/training.md"],
 )
 def test_examples(page, tmp_path, monkeypatch, capsys):
     """Each `python` block runs as train.py, and must print the `text` block after it."""

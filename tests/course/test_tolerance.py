@@ -57,3 +57,9 @@ def test_a_mark_holds_a_value_within_its_limit(limit):
     assert same("119 MB", "100 MB", size)
     assert not same("121 MB", "100 MB", size)
     assert not same("-100 MB", "100 MB", size)
+
+
+def test_the_rest_of_an_output_can_be_freed_but_not_what_precedes_it():
+    sample = Variation("sample:{rest}")
+    assert same("loss 2\nsample: to be\nor not", "loss 2\nsample: alas", sample)
+    assert not same("loss 3\nsample: alas", "loss 2\nsample: alas", sample)

@@ -27,8 +27,8 @@ def _check_masked_weights(masked_weights: Callable[..., Any]) -> None:
             continue
         if offset or future:
             raise Hint(
-                "That works for ordinary scores, but not when a forbidden one is hundreds above the "
-                "rest. A forbidden score must have no part in the softmax at all."
+                "That works for ordinary scores, but not when a forbidden one is hundreds above "
+                "the rest. A forbidden score must have no part in the softmax at all."
             )
         if found.shape == scores.shape and found[~allowed].any():
             raise Hint("A forbidden token has some weight. A score of 0 is not a weight of 0.")
