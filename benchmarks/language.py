@@ -1,4 +1,4 @@
-"""Time SmolLM2-135M in float32: generation beside transformers, and a LoRA step beside peft."""
+"""Time the decoder beside PyTorch: a training step, and SmolLM2-135M's generation and LoRA step."""
 
 import argparse
 import copy
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import _step
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,11 +20,11 @@ import transformers
 from _common import machine, print_table, seconds
 from flax import nnx
 
-from helpers import language
+from helpers import language, runtime
 
 MODEL, REVISION = "HuggingFaceTB/SmolLM2-135M", "93efa2f097d58c2a74874c7e644dbc9b0cee75a2"
 PROMPT, NEW_TOKENS, BATCH, LENGTH, RATE = 44, 32, 4, 64, 1e-3
-TARGETS = {"generate_transformers": 2.5, "lora_peft": 1.15}
+TARGETS = {"generate_transformers": 2.5, "lora_peft": 1.15, "step_torch": 1.0}
 
 Contenders = dict[str, Callable[[], Any]]
 
@@ -92,27 +93,49 @@ def fine_tuning(model: language.Decoder, reference: Any, tokens: np.ndarray) -> 
     return {"lora": ours, "lora_peft": with_peft}
 
 
+def pretrained(source: Path | None) -> Contenders:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    folder = language.download(source or MODEL, revision=REVISION)
+    model = language.load(folder)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    reference.to("cuda" if jax.default_backend() == "gpu" else "cpu")
+    tokens = np.array(language.Tokenizer(folder).encode(language.read_text()[:2000]), np.int32)
+    return generation(model, reference, tokens) | fine_tuning(model, reference, tokens)
+
+
+def race(contenders: Contenders, rounds: int, calls: int = 1) -> dict[str, list[float]]:
+    """Each contender's seconds a call, in order of size. They take turns."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            if calls > 1:
+                run()  # the last contender's threads are still spinning
+            times[name].append(statistics.mean(seconds(run) for _ in range(calls)))
+    return {name: sorted(values) for name, values in times.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, metavar="DIR", help="holds SmolLM2-135M's files")
     parser.add_argument("--rounds", type=int, default=9, help="timed runs of each contender")
+    parser.add_argument("--only", choices=["step", "pretrained"], help="run one of the two parts")
     parser.add_argument("--json", action="store_true", help="end with the seconds as one line")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    jax.config.update("jax_default_matmul_precision", "highest")  # float32 on a GPU too
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    folder = language.download(arguments.model or MODEL, revision=REVISION)
-    model = language.load(folder)
-    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    reference.to("cuda" if jax.default_backend() == "gpu" else "cpu")
-    tokens = np.array(language.Tokenizer(folder).encode(language.read_text()[:2000]), np.int32)
-
-    contenders = generation(model, reference, tokens) | fine_tuning(model, reference, tokens)
-    rounds = [{n: seconds(run) for n, run in contenders.items()} for _ in range(arguments.rounds)]
-    times = {name: sorted(one[name] for one in rounds) for name in contenders}
+    times = {}
+    if arguments.only != "step":
+        with jax.default_matmul_precision("highest"):  # float32 on a GPU too
+            times |= race(pretrained(arguments.model), arguments.rounds)
+    if arguments.only != "pretrained":
+        contenders = _step.contenders()
+        if jax.default_backend() == "cpu":
+            before = race(contenders, arguments.rounds, calls=5)
+            times |= {name.replace("step", "default", 1): found for name, found in before.items()}
+            runtime.keep_freed_memory()  # for PyTorch too, and it cannot be undone
+        times |= race(contenders, arguments.rounds, calls=5)
     medians = {name: statistics.median(values) for name, values in times.items()}
 
     print(f"{machine()}, torch {torch.__version__}, transformers {transformers.__version__}")
@@ -120,8 +143,8 @@ def main() -> None:
     for name, values in times.items():
         ours = name.partition("_")[0]
         target = f"{TARGETS[name]}x" if name in TARGETS else ""
-        spread, ratio = f"{values[0]:.3f} to {values[-1]:.3f}", medians[name] / medians[ours]
-        rows.append([f"`{name}`", f"{medians[name]:.3f}", spread, f"{ratio:.2f}x", target])
+        spread, ratio = f"{values[0]:.3g} to {values[-1]:.3g}", medians[name] / medians[ours]
+        rows.append([f"`{name}`", f"{medians[name]:.3g}", spread, f"{ratio:.2f}x", target])
     print_table(["", "Seconds", "Range", "Against ours", "Target"], rows)
     if arguments.json:
         print(json.dumps(medians))

@@ -26,3 +26,23 @@ def test_real_devices_come_first_and_one_chip_is_not_several(monkeypatch):
             jax, "local_devices", lambda backend=None, c=chips: cpus if backend else c
         )
         assert runtime.several_devices() == expected
+
+
+KEEPING = """
+import platform, resource
+from helpers import runtime
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    bytearray(64_000_000)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+before = [faults() for _ in range(2)]
+assert runtime.keep_freed_memory() == (platform.libc_ver()[0] == "glibc")
+after = [faults() for _ in range(2)]
+assert not runtime.keep_freed_memory() or after[1] < before[1] / 10, (before, after)
+"""
+
+
+def test_keep_freed_memory_stops_the_page_faults():
+    subprocess.run([sys.executable, "-c", KEEPING], check=True)

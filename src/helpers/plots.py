@@ -104,6 +104,26 @@ def images(
     figure.suptitle(title, fontsize=11, x=0.01, ha="left")
 
 
+def shards(arrays: Mapping[str, Any], *, title: str = "") -> None:
+    """Each array's last two axes, cut as it is sharded, with the devices that hold each piece."""
+    figure, axes = plt.subplots(1, len(arrays), figsize=(2.5 * len(arrays), 2.5), squeeze=False)
+    for ax, (name, array) in zip(axes.flat, arrays.items(), strict=True):
+        height, width = array.shape[-2:]
+        holders: dict[Any, list[int]] = {}
+        for device, (*_, rows, columns) in array.sharding.devices_indices_map(array.shape).items():
+            piece = rows.indices(height)[:2], columns.indices(width)[:2]
+            holders.setdefault(piece, []).append(device.id)
+        for ((top, bottom), (left, right)), ids in holders.items():
+            everywhere = len(holders) == 1
+            colour = "#E4E4E4" if everywhere else plt.colormaps["Set3"](min(ids) % 8)
+            ax.fill_between([left, right], top, bottom, facecolor=colour, edgecolor=GREY)
+            label = "all devices" if everywhere else ",".join(map(str, sorted(ids)))
+            ax.text((left + right) / 2, (top + bottom) / 2, label, ha="center", va="center")
+        ax.set(xlim=(0, width), ylim=(height, 0), xticks=[], yticks=[], frame_on=False)
+        ax.set_xlabel(f"{name}, {height} by {width}")
+    figure.suptitle(title, fontsize=11, x=0.01, ha="left")
+
+
 def _inches(text: str) -> float:
     font = FontProperties(size=_CAPTION_POINTS)
     return text_to_path.get_text_width_height_descent(text.strip(), font, ismath=False)[0] / 72

@@ -1,13 +1,16 @@
-"""Which devices a lesson runs on."""
+"""Which devices a lesson runs on, and how its process is set up."""
 
 import contextlib
+import ctypes
 import os
+import platform
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 _SIMULATED = 4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def several_devices(at_least: int = 2) -> list[Any]:
@@ -47,3 +50,15 @@ def cpu_environment(**variables: str) -> dict[str, str]:
     A TPU belongs to one process, and a second process would find a GPU's memory taken.
     """
     return {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1", **variables}
+
+
+def keep_freed_memory() -> bool:
+    """Have this process reuse large blocks of memory, and say whether that could be arranged.
+
+    glibc gives a freed block of over 32 MB back to Linux, so a step on the CPU gets its
+    temporaries as new pages every time. After this call, the process does not shrink until it ends.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    mallopt = ctypes.CDLL(None).mallopt
+    return bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, 2**31 - 1))

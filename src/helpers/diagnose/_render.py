@@ -6,7 +6,7 @@ import textwrap
 from html import escape
 from typing import NamedTuple
 
-from helpers.diagnose._figure import ALT, Curves
+from helpers.diagnose._figure import Figure
 
 Rows = list[tuple[str, str]]
 
@@ -67,12 +67,12 @@ def _row(left: str, right: str, left_style: str = "", right_style: str = "") -> 
     )
 
 
-def _image(figure: Curves) -> str:
+def _image(figure: Figure) -> str:
     source = f"data:image/png;base64,{base64.b64encode(figure.png()).decode()}"
-    return f'<img src="{source}" alt="{ALT}" style="max-width:100%;margin:6px 0">'
+    return f'<img src="{source}" alt="{figure.alt}" style="max-width:100%;margin:6px 0">'
 
 
-def as_html(page: Page, figure: Curves | None = None) -> str:
+def as_html(page: Page, figure: Figure | None = None) -> str:
     label = "font-weight:600;white-space:nowrap"
     rows = []
     for group, fix in page.groups:

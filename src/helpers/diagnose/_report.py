@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from helpers.diagnose import _render
-from helpers.diagnose._figure import Curves
+from helpers.diagnose._figure import Figure
 
 _SHOWN = 4  # findings that share a kind and a fix; the rest are counted
 
@@ -38,7 +38,7 @@ class Report:
     facts: Mapping[str, Any] = field(default_factory=dict)
     _rows: Sequence[tuple[str, str]] = ()  # measurements to show: (amount, what it belongs to)
     _show_all: bool = False
-    _figure: Curves | None = None
+    _figure: Figure | None = None
 
     @property
     def ok(self) -> bool:
@@ -98,3 +98,7 @@ def size_text(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.1f} TB"
+
+
+def time_text(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{1000 * seconds:.3g} ms"

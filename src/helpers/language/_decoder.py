@@ -26,9 +26,10 @@ class Cache(NamedTuple):
 
 def rope(x: jax.Array, angles: jax.Array) -> jax.Array:
     """Turn each pair (i, i + d/2) of `x`, which is (b, heads, t, d), by `angles`, (t, d/2)."""
-    cos, sin = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]
-    pairs = x.reshape(*x.shape[:-1], 2, -1)
-    turned = pairs * cos + jnp.flip(pairs, -2) * jnp.concatenate([-sin, sin], axis=1)
+    cos, sin, pairs = jnp.cos(angles), jnp.sin(angles), x.reshape(*x.shape[:-1], 2, -1)
+    # Broadcasts alone, which a CPU fuses better than a flip or a concatenation of the halves.
+    first, second = pairs[..., :1, :], pairs[..., 1:, :]
+    turned = first * jnp.stack([cos, sin], axis=1) + second * jnp.stack([-sin, cos], axis=1)
     return turned.reshape(x.shape).astype(x.dtype)
 
 
@@ -64,7 +65,12 @@ class Block(nnx.Module):
         self.down = linear(config.mlp_width, width)
 
     @jax.jit  # so that a deep model is traced, and outside jit compiled, for one layer only
-    def __call__(
+    def __call__(self, x: jax.Array, *context: Any) -> tuple[jax.Array, Any]:
+        attended, stored = self.attend(x, *context)
+        x = x + attended
+        return x + self.mlp(x), stored
+
+    def attend(
         self, x: jax.Array, angles: jax.Array, allowed: jax.Array, stored: Any, start: Any
     ) -> tuple[jax.Array, Any]:
         """`x` is (b * t, width). New keys and values go into `stored`, if any, from `start` on."""
@@ -76,9 +82,11 @@ class Block(nnx.Module):
             k = jax.lax.dynamic_update_slice_in_dim(stored[0], k, start, axis=2)
             v = jax.lax.dynamic_update_slice_in_dim(stored[1], v, start, axis=2)
             stored = k, v
-        x = x + self.out(attention(q, k, v, allowed).swapaxes(1, 2).reshape(x.shape[0], -1))
+        return self.out(attention(q, k, v, allowed).swapaxes(1, 2).reshape(x.shape[0], -1)), stored
+
+    def mlp(self, x: jax.Array) -> jax.Array:
         normed = self.mlp_norm(x)
-        return x + self.down(nnx.silu(self.gate(normed)) * self.up(normed)), stored
+        return self.down(nnx.silu(self.gate(normed)) * self.up(normed))
 
 
 class Decoder(nnx.Module):

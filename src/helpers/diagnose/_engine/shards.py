@@ -5,7 +5,6 @@ A jaxpr has only global shapes, so each is matched with a result of the compiled
 
 import math
 from collections import defaultdict
-from typing import Any
 
 from helpers.diagnose._engine.sites import Site
 from helpers.diagnose._engine.versions import results_in
@@ -14,10 +13,10 @@ Shape = tuple[int, ...]
 
 
 class Shares:
-    def __init__(self, compiled: Any) -> None:
-        self._devices = len(compiled.runtime_executable().local_devices())
+    def __init__(self, compiled_text: str, devices: int) -> None:
+        self._devices = devices
         self._by_primitive: dict[str, list[tuple[Shape, str]]] = defaultdict(list)
-        results = results_in(compiled) if self._devices > 1 else []
+        results = results_in(compiled_text) if self._devices > 1 else []
         for shape, name in results:
             self._by_primitive[name.rpartition("/")[2]].append((shape, name))
         self._shapes = {shape for shape, _ in results}

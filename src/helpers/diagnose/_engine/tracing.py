@@ -1,4 +1,4 @@
-"""Visit a jaxpr's equations, and tell a compiled function from one that Python runs."""
+"""Visit a jaxpr's equations, tell a compiled function from a plain one, and lower a call."""
 
 import functools
 import inspect
@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
+from helpers import steps
 from helpers.diagnose._engine.sites import Site
-from helpers.diagnose._engine.versions import jaxprs_in_params, opened
+from helpers.diagnose._engine.versions import donated, jaxprs_in_params, opened
 
 
 def walk(jaxpr: Any, parent: Site | None = None) -> Iterator[Site]:
@@ -37,3 +38,16 @@ def is_compiled(fn: Any) -> bool:
         return True
     # A decorator's function is the user's Python. An object, as from `with_roles`, only forwards.
     return not inspect.isfunction(fn) and hasattr(fn, "__wrapped__") and is_compiled(fn.__wrapped__)
+
+
+def donors(program: steps.Trace) -> list[int]:
+    """The positions of the inputs that a jit in the call donates."""
+    jaxpr = opened(program.jaxpr)[0]
+    given = {id(atom) for eqn in jaxpr.eqns for atom in donated(eqn)}
+    return [i for i, var in enumerate(jaxpr.invars) if id(var) in given]
+
+
+def lower(fn: Any, args: tuple[Any, ...], program: steps.Trace) -> jax.stages.Lowered:
+    if is_jitted(fn):  # a second jit around it would lose its donations and shardings
+        return fn.lower(*args)
+    return jax.jit(program.flat, donate_argnums=donors(program)).lower(*program.inputs.values())

@@ -20,7 +20,8 @@ def is_numeric(leaf: Any) -> bool:
 def is_float(leaf: Any) -> bool:
     if isinstance(leaf, float | complex):
         return True
-    return hasattr(leaf, "__array__") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    has_dtype = hasattr(leaf, "__array__") or isinstance(leaf, jax.ShapeDtypeStruct)
+    return has_dtype and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def to_host(leaf: Any) -> np.ndarray:

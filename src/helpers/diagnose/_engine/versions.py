@@ -23,6 +23,11 @@ PLACEMENTS = frozenset({"device_put", "sharding_constraint", "reshard", "mesh_ca
 # Primitives that turn a key, their first operand, into random numbers.
 DRAWS = ("random_bits", "raw_bits", "random_gamma", "random_poisson")
 SUMS_OVER_DEVICES = frozenset({"psum", "psum_invariant"})
+CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback", "pure_callback"})
+# The functions of JAX in which Python waits for an array's value.
+READS = frozenset(
+    {"_value", "__array__", "__float__", "item", "block_until_ready", "device_get", "tolist"}
+)
 # Names that JAX itself puts on the name stack.
 JAX_SCOPES = ("rematted_computation", "checkpoint", "shard_map")
 # Patterns for the files of jax.random's samplers and of jax.tree.map, as a traceback names them.
@@ -57,6 +62,11 @@ def donated(eqn: Any) -> list[Any]:
     """The operands that an equation donates."""
     pairs = zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False)
     return [atom for atom, is_donated in pairs if is_donated]
+
+
+def stated_shardings(eqn: Any) -> list[tuple[Any, Any]]:
+    """A jit's operands, each with what its `in_shardings` says."""
+    return list(zip(eqn.invars, eqn.params.get("in_shardings", ()), strict=False))
 
 
 def manual_axes(params: dict[str, Any]) -> dict[str, int]:
@@ -105,9 +115,9 @@ def compile_for_memory(lowered: jax.stages.Lowered) -> tuple[jax.stages.Compiled
         return lowered.compile(), False
 
 
-def results_in(compiled: jax.stages.Compiled) -> list[tuple[tuple[int, ...], str]]:
+def results_in(text: str) -> list[tuple[tuple[int, ...], str]]:
     """Each array in a compiled program: its shape on one device, and its scopes and primitive."""
-    found = re.findall(r'= \w+\[([\d,]+)\](?:.*op_name="([^"]*)")?', compiled.as_text() or "")
+    found = re.findall(r'= \w+\[([\d,]+)\](?:.*op_name="([^"]*)")?', text)
     return [(tuple(map(int, shape.split(","))), name) for shape, name in set(found)]
 
 

@@ -1,0 +1,83 @@
+"""Diagrams for lesson 19, profiling."""
+
+from helpers.diagrams._canvas import Canvas, Kind
+
+
+def six_flops() -> Canvas:
+    canvas = Canvas(
+        240,
+        "Each weight is in three products, with a multiply and an add for each token",
+        alt="The forward pass multiplies x by the weights w. The backward pass has two products of "
+        "the same size, one for the gradient of x and one for the gradient of w. Each costs 2 "
+        "FLOPs for each weight and token, which makes 6.",
+    )
+    canvas.frame(20, 50, 230, 130, "forward")
+    canvas.frame(270, 50, 470, 130, "backward")
+    products: list[tuple[int, str, str, Kind]] = [
+        (35, "`y = x @ w`", "the layer's output", "data"),
+        (285, "`dx = dy @ w.T`", "for the layer before", "data"),
+        (525, "`dw = x.T @ dy`", "for the optimizer", "state"),
+    ]
+    for x, formula, purpose, kind in products:
+        canvas.box(x, 82, 200, 58, formula, purpose, kind=kind)
+        canvas.text(x + 100, 160, "2 FLOPs", bold=True)
+    canvas.text(380, 210, "6 FLOPs × N weights × the tokens in the batch", size=14, bold=True)
+    return canvas
+
+
+def from_line_to_kernel() -> Canvas:
+    canvas = Canvas(
+        270,
+        "A profile times kernels, and follows their labels back to your code",
+        alt="Three lines of Python inside a scope named mlp become two kernels: a product, and a "
+        "fusion of the activation with a multiplication. The trace has a bar for each run of a "
+        "kernel, with a gap where the device is idle. Each bar keeps its scope and line.",
+    )
+    for y, name in [(77, "your code"), (147, "kernels"), (217, "the trace")]:
+        canvas.text(20, y, name, bold=True, align="left")
+    lines = [
+        canvas.box(120 + 210 * i, 58, 195, 38, f"`{code}`", kind="code")
+        for i, code in enumerate(["h = x @ gate", "h = silu(h)", "h = h * up"])
+    ]
+    product = canvas.box(120, 124, 195, 46, "dot.7", "mlp, line 1", kind="program")
+    canvas.box(330, 124, 405, 46, "fusion.12", "mlp, line 3", kind="program")
+    canvas.arrow(lines[0].bottom(), product.top())
+    for line in lines[1:]:
+        canvas.arrow(line.bottom(), (line.bottom()[0], 124))
+    canvas.box(120, 200, 300, 34, "dot.7", kind="program")
+    canvas.box(424, 200, 110, 34, "fusion.12", kind="program")
+    canvas.box(538, 200, 197, 34, "idle", kind="muted", dashed=True)
+    canvas.arrow(product.bottom(), (product.bottom()[0], 200))
+    canvas.arrow((479, 170), (479, 200))
+    canvas.text(735, 250, "time →", kind="muted", align="right")
+    return canvas
+
+
+def overlap() -> Canvas:
+    canvas = Canvas(
+        300,
+        "Reading the loss makes Python and the device take turns",
+        alt="With a read at every step, Python loads a batch and then waits while the device runs, "
+        "and the device is idle during each load. Without the reads, Python loads the next batch "
+        "during the step, and the device works without a gap.",
+    )
+    for top, name in [(58, "float(loss) at every step"), (178, "no read")]:
+        canvas.text(20, top, name, bold=True, align="left")
+        canvas.text(20, top + 33, "Python", align="left")
+        canvas.text(20, top + 73, "device", align="left")
+    for i in range(3):
+        x = 90 + 200 * i
+        canvas.box(x, 75, 78, 32, f"load {i + 1}", kind="code")
+        canvas.box(x + 80, 75, 118, 32, "wait", kind="fault", dashed=True)
+        canvas.box(x, 115, 78, 32, "idle", kind="fault", dashed=True)
+        canvas.box(x + 80, 115, 118, 32, f"step {i + 1}", kind="program")
+    for i in range(5):
+        canvas.box(90 + 80 * i, 195, 78, 32, f"load {i + 1}", kind="code")
+    for i in range(4):
+        canvas.box(170 + 120 * i, 235, 118, 32, f"step {i + 1}", kind="program")
+    canvas.box(650, 235, 90, 32, "step 5 ...", kind="program")
+    canvas.text(740, 284, "time →", kind="muted", align="right")
+    return canvas
+
+
+DIAGRAMS = [six_flops, from_line_to_kernel, overlap]

@@ -1,0 +1,106 @@
+"""Checks for lesson 19: profiling."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from helpers.exercises._grading import Hint
+
+_COMPILING, _RUNNING = 0.8, 0.02  # seconds, of the function that a stopwatch is tried on
+
+
+def _check_training_days(training_days: Callable[..., Any]) -> None:
+    for given in [(1e9, 2e10, 8, 197e12, 0.4), (7e7, 3e9, 1, 5e13, 0.25)]:
+        parameters, tokens, chips, peak, mfu = given
+        ratio = training_days(*given) / (6 * parameters * tokens / (chips * peak * mfu) / 86_400)
+        if np.isclose(ratio, 1 / 3):
+            raise Hint("That is the forward pass alone. The backward pass costs twice as much.")
+        if not np.isclose(ratio, 1, rtol=0.01):
+            raise Hint(
+                f"That is {ratio:.3g} times the answer. Divide the FLOPs by what all the chips "
+                "really achieve in a day."
+            )
+
+
+class _Pending:
+    """Like an array that a device is still computing."""
+
+    def __init__(self, ready_at: float) -> None:
+        self.ready_at = ready_at
+
+    def block_until_ready(self) -> "_Pending":
+        time.sleep(max(0, self.ready_at - time.perf_counter()))
+        return self
+
+
+def _check_seconds_per_call(seconds_per_call: Callable[..., Any]) -> None:
+    results: list[_Pending] = []
+
+    def function() -> _Pending:
+        time.sleep(0 if results else _COMPILING)
+        free_at = max([time.perf_counter(), *(result.ready_at for result in results)])
+        results.append(_Pending(free_at + _RUNNING))
+        return results[-1]
+
+    found = seconds_per_call(function)
+    if found > _COMPILING / 8:
+        raise Hint("The first call compiles, and you have timed it. Make one call beforehand.")
+    if found < 0.7 * _RUNNING:
+        raise Hint("You have timed how long it takes to ask. Wait for the result.")
+
+
+def _check_attend(attend: Callable[..., Any]) -> None:
+    rng = np.random.default_rng(19)
+    q, k, v, out = (jnp.asarray(rng.normal(size=(8, 8)), jnp.bfloat16) for _ in range(4))
+    program = jax.jit(attend).lower(q, k, v, out).as_text().splitlines()
+    operands = [
+        line.rpartition(" : ")[2].partition("->")[0] for line in program if "dot_general" in line
+    ]
+    if wide := [number for number, types in enumerate(operands, 1) if "f32" in types]:
+        cause = "the softmax's result" if 2 in wide else "a NumPy scalar, unlike a Python number,"
+        raise Hint(f"Product {wide[0]} still takes float32: {cause} has a dtype of its own.")
+    if not any("exponential" in line and "f32" in line for line in program):
+        raise Hint("The products are right, but the softmax is no longer in float32.")
+    a, b, c, d = (np.float32(array) for array in (q, k, v, out))
+    expected = np.asarray(jax.nn.softmax(a @ b.T / 8**0.5)) @ c * 0.5 @ d  # type: ignore[operator]
+    if not np.allclose(np.float32(attend(q, k, v, out)), expected, atol=0.08):
+        raise Hint("The dtypes are right, and the result has changed.")
+
+
+def _check_train(train: Callable[..., Any]) -> None:
+    started: list[int] = []
+    logged: list[tuple[Any, int]] = []
+
+    class Loss:
+        def __init__(self, number: int) -> None:
+            self.number = number
+
+        def __float__(self) -> float:
+            if self.number == len(started) < 7:
+                raise Hint("A loss is read before the next step has been started.")
+            return float(self.number)
+
+    def step(state: int, batch: int) -> tuple[int, Loss]:
+        started.append(batch)
+        return state + batch, Loss(len(started))
+
+    state = train(step, 0, iter(range(7)), lambda loss: logged.append((loss, len(started))))
+    losses = [loss for loss, _ in logged]
+    if losses == [1, 2, 3, 4, 5, 6]:
+        raise Hint("The last loss is never logged.")
+    if losses != [1, 2, 3, 4, 5, 6, 7] or state != 21:
+        raise Hint("Log every loss once, as a float and in order, and return the last state.")
+    if any(at > loss + 2 for loss, at in logged):
+        raise Hint("Nothing stalls, but a loss is logged more than two steps late.")
+
+
+CHECKS = {
+    "19.a": _check_training_days,
+    "19.1": _check_seconds_per_call,
+    "19.2": _check_attend,
+    "19.3": _check_train,
+}
