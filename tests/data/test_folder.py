@@ -189,6 +189,15 @@ def test_photos_are_turned_upright(put, tmp_path, orientation, kind):
     assert_allclose(data.from_image_folder(tmp_path, 24).inputs[0] * 255, expected, atol=1e-3)
 
 
+def test_a_tag_of_the_wrong_type_does_not_stop_the_turn(put, tmp_path):
+    upside_down, resolution_as_text = (274, 3, 1, b"\3"), (282, 2, 3, b"72")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (upside_down, resolution_as_text))
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    put("x/a.png", Image.fromarray(NOISE), exif=exif)
+    pixels = data.from_image_folder(tmp_path, 32).inputs[0]
+    assert_array_equal(pixels, NOISE[::-1, ::-1] / np.float32(255))
+
+
 def test_any_size_gives_its_central_square(put, tmp_path):
     wide = np.zeros((300, 1500), np.uint8)
     wide[:, 400:1100] = 200

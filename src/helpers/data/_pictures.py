@@ -21,17 +21,6 @@ _SUFFIXES = (
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a")
 _HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 
-# What each EXIF orientation asks for: whether to swap the axes, then which of them to reverse.
-_UPRIGHT = {
-    2: (False, (1,)),
-    3: (False, (0, 1)),
-    4: (False, (0,)),
-    5: (True, ()),
-    6: (True, (1,)),
-    7: (True, (0, 1)),
-    8: (True, (0,)),
-}
-
 
 class Unreadable(Exception):
     """The file is not a picture that can be read, and this is why."""
@@ -70,10 +59,7 @@ def read(path: Path, size: int) -> Picture:
     with _opened(path) as image:
         image.draft(None, (4 * size, 4 * size))  # a large JPEG can be decoded at an eighth
         image.load()
-        picture = (_read_deep if _is_deep(image) else _read_8_bit)(image, size)
-        swap, reverse = _UPRIGHT.get(_orientation(image), (False, ()))
-    pixels = picture.pixels.swapaxes(0, 1) if swap else picture.pixels
-    return picture._replace(pixels=np.flip(pixels, reverse))
+        return (_read_deep if _is_deep(image) else _read_8_bit)(image, size)
 
 
 def as_pixels(rows: Sequence[Any]) -> list[Any]:
@@ -141,15 +127,14 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode[0] in "IF"
 
 
-def _orientation(image: Image.Image) -> Any:
-    with suppress(Exception):  # damaged metadata does not spoil the pixels
-        return image.getexif().get(ExifTags.Base.Orientation)
-
-
-def _square(image: Image.Image, size: int) -> np.ndarray:
+def _square(image: Image.Image, size: int, source: Image.Image) -> np.ndarray:
+    """The central square of `image`, turned as the metadata of `source` asks."""
     # Bilinear resampling averages when it shrinks, and never overshoots the range.
-    fitted = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
-    return np.asarray(fitted, np.float32).reshape(size, size, -1)
+    square = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
+    square.info = {}  # exif_transpose would write the other tags again, and fail on an odd one
+    with suppress(Exception):  # there may be no such tag, and a damaged one spoils no pixel
+        square.getexif()[ExifTags.Base.Orientation] = source.getexif()[ExifTags.Base.Orientation]
+    return np.asarray(ImageOps.exif_transpose(square), np.float32).reshape(size, size, -1)
 
 
 def _on_white(image: Image.Image, mode: str) -> Image.Image:
@@ -162,7 +147,8 @@ def _on_white(image: Image.Image, mode: str) -> Image.Image:
 
 
 def _read_8_bit(image: Image.Image, size: int) -> Picture:
-    return Picture(_square(_on_white(image, "RGB" if _has_colour(image) else "L"), size) / 255)
+    opaque = _on_white(image, "RGB" if _has_colour(image) else "L")
+    return Picture(_square(opaque, size, image) / 255)
 
 
 def _read_deep(image: Image.Image, size: int) -> Picture:
@@ -176,11 +162,11 @@ def _read_deep(image: Image.Image, size: int) -> Picture:
         raise Unreadable("some of its pixels are NaN or infinite")
     if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
         span = (image.mode, float(values.min()), float(values.max()))
-        return Picture(_square(Image.fromarray(values), size), span)
+        return Picture(_square(Image.fromarray(values), size, image), span)
 
     white = 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
     if "transparency" in image.info:
         values[values == image.info["transparency"]] = white
-    pixels = np.clip(_square(Image.fromarray(values), size) / white, 0, 1)
+    pixels = np.clip(_square(Image.fromarray(values), size, image) / white, 0, 1)
     white_is_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
     return Picture(1 - pixels if white_is_zero else pixels)
