@@ -4,7 +4,6 @@ Nothing here imports JAX, which lessons must be free to configure before it star
 """
 
 import os
-import shutil
 import subprocess
 import sys
 
@@ -33,8 +32,7 @@ def _output(*command: str) -> str:
 
 
 def _nvidia_card() -> str | None:
-    tool = shutil.which("nvidia-smi")
-    names = _output(tool, "--query-gpu=name", "--format=csv,noheader") if tool else ""
+    names = _output("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
     return next((f"NVIDIA {n.removeprefix('NVIDIA ')}" for n in names.splitlines() if n), None)
 
 
