@@ -68,18 +68,34 @@ def test_every_failure_in_the_diagnostics_table_names_a_real_test():
         assert f"def {test}(" in (course.ROOT / file).read_text("utf-8"), test
 
 
+def test_the_glossary_is_in_order_and_every_term_has_a_lesson():
+    paragraphs = prose(course.ROOT / "docs/glossary.md").split("\n\n")
+    entries = [text for text in paragraphs if text.startswith("**")]
+    terms = [re.sub("[-_]", " ", text.split("**")[1].rstrip(".").lower()) for text in entries]
+    assert terms and terms == sorted(set(terms))
+    assert not [text for text in entries if ".ipynb#" not in text]
+
+
+# test_pytorch_page.py runs pytorch.md, and the block in CONTRIBUTING.md needs a lesson's kernel.
+WITH_EXAMPLES = [
+    page
+    for page in PAGES
+    if "```python" in page.read_text("utf-8") and page.name not in ("pytorch.md", "CONTRIBUTING.md")
+]
+
+
 @pytest.mark.usefixtures("quick_compiles")
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/diagnose.md", "docs/language.md", "docs/steps.md", "docs/training.md"],
-)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda path: path.name)
 def test_examples(page, tmp_path, monkeypatch, capsys):
     """Each `python` block runs as train.py, and must print the `text` block after it."""
     monkeypatch.chdir(tmp_path)
-    text, namespace = (course.ROOT / page).read_text("utf-8"), {"__name__": __name__}
+    monkeypatch.delenv("COURSE_DATASET", raising=False)  # the digits need no download
+    text, namespace = page.read_text("utf-8"), {"__name__": __name__}
     examples = re.findall(r"(?s)```python\n(.*?)```\n(?:\s*```text\n(.*?)```)?", text)
-    assert examples
+    assert len(examples) == text.count("```python")
     for number, (code, expected) in enumerate(examples):
+        if re.search(r"(?m)^(import|from) torch", code):
+            pytest.importorskip("torch")
         file = tmp_path / str(number) / "train.py"
         file.parent.mkdir()
         file.write_text(code, "utf-8")
