@@ -20,7 +20,7 @@ PYTEST = -m pytest -n 2 --dist loadscope $(ARGS)
 MARK := .made-by-the-course
 define empty
 @test -z "$$(ls -A $(1) 2>/dev/null)" || test -f $(1)/$(MARK) || { \
-	echo "$(1) is not the environment that is needed, and this Makefile did not make it, so it" \
+	echo "$(1) is not the folder that is needed, and this Makefile did not make it, so it" \
 		"is left alone. Remove it yourself$(if $(filter $(VENV),$(1)), or set VENV= to a new folder)."; \
 	exit 1; }
 @mkdir -p $(1) && find $(1)/ -mindepth 1 -delete && touch $(1)/$(MARK)
@@ -28,7 +28,7 @@ endef
 
 .PHONY: help lab test lint refresh bench colab badges environment
 .PHONY: test-newest test-latest test-rerun test-conda test-colab test-kaggle test-install
-.PHONY: test-bfloat16 test-browser
+.PHONY: site test-bfloat16 test-browser test-site
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -72,6 +72,15 @@ refresh: $(READY) ## run the lessons again and store their outputs
 
 bench: $(READY) ## run the benchmarks
 	for benchmark in benchmarks/[a-z]*.py; do $(BIN)/python $$benchmark || exit; done
+
+SITE := $(VENV)/.site-$(VERSION)
+$(SITE): requirements-site.txt requirements.txt pyproject.toml | environment
+	$(BIN)/python -m pip install --quiet -c requirements.txt -r requirements-site.txt $(COURSE)
+	@touch $@
+
+site: $(SITE) ## build the course as a book, to read from site/index.html
+	$(call empty,site)
+	$(BIN)/python scripts/build_site.py site
 
 # From a copy, because setuptools would pack whatever an earlier build left in build/.
 colab: ## build the one file to upload to Colab or Kaggle, in dist/
@@ -123,6 +132,9 @@ test-install: colab ## the core lessons from the wheel and from a git URL, witho
 test-bfloat16: $(READY) ## the lessons' claims, with products rounded as a TPU rounds them
 	$(BIN)/python scripts/run_lessons.py --startup scripts/bfloat16_products.py $(ARGS)
 
-test-browser: $(READY) ## drive JupyterLab in Chromium, which must be on PATH or in $CHROMIUM
+test-site: site $(READY) ## check the built site's links, and that it needs no network
+	$(BIN)/python -m pytest -m site tests/course/test_site.py $(ARGS)
+
+test-browser: site $(READY) ## drive JupyterLab and the site in Chromium, from PATH or $CHROMIUM
 	$(BIN)/python -m pip install --quiet playwright
 	$(BIN)/python -m pytest -m browser tests/course/test_browser.py $(ARGS)

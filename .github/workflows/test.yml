@@ -15,12 +15,12 @@ jobs:
   pinned:
     if: github.event_name != 'schedule'
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", targets: lint test }
+          - { python: "3.11", targets: lint test test-site }
           - { python: "3.13", targets: test }
           - { python: "3.13", targets: test-rerun test-bfloat16 }
     steps:
@@ -45,7 +45,7 @@ jobs:
   elsewhere:
     if: github.event_name != 'schedule'
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
@@ -67,10 +67,35 @@ jobs:
   latest:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v7
       - uses: actions/setup-python@v7
         with:
           python-version: "3.13"
       - run: make test-latest ARGS="tests notebooks"
+
+  # To turn it on: Settings, Pages, Source: GitHub Actions; and a repository variable PUBLISH_SITE=true.
+  publish:
+    if: vars.PUBLISH_SITE == 'true' && github.ref == 'refs/heads/main' && github.event_name != 'schedule'
+    needs: pinned
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    permissions: { contents: read, pages: write, id-token: write }
+    concurrency: pages
+    environment:
+      name: github-pages
+      url: ${{ steps.deployment.outputs.page_url }}
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.11"
+      - run: make site
+        env:
+          PIP_CONSTRAINT: ${{ github.workspace }}/.ci/constraints.txt
+      - uses: actions/upload-pages-artifact@v4
+        with:
+          path: site
+      - id: deployment
+        uses: actions/deploy-pages@v4

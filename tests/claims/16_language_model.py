@@ -1,6 +1,7 @@
 """What lesson 16 claims about a small GPT."""
 
 import re
+from collections import Counter
 
 import jax
 import jax.numpy as jnp
@@ -136,3 +137,16 @@ def a_left_padded_batch_gives_each_prompts_uncached_tokens(decoder, gpt, prompts
             # Each token is the likeliest after those before it, in one whole pass with no padding.
             logits = logits_of(gpt, np.array([[*prompt, *found, *[0] * (10 - len(prompt))]]))
             assert np.asarray(logits)[0, len(prompt) - 1 :][:40].argmax(-1).tolist() == found
+
+
+@after("def ngram_loss")
+def falling_back_on_shorter_contexts_reaches_about_1_68(train_text, validation_text, characters):
+    counts = Counter(train_text[i : i + n] for n in range(1, 6) for i in range(len(train_text)))
+    counts[""] = len(train_text)
+
+    def probability(gram):
+        shorter = probability(gram[1:]) if len(gram) > 1 else 1 / len(characters)
+        return (counts[gram] + 5 * shorter) / (counts[gram[:-1]] + 5)
+
+    grams = (validation_text[i : i + 5] for i in range(len(validation_text) - 4))
+    assert abs(-np.log([*map(probability, grams)]).mean() - 1.68) < 0.01

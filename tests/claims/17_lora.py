@@ -53,9 +53,11 @@ def the_test_cities_are_new_and_four_ways_name_the_destination_first(SEEN, UNSEE
 
 
 @after("untuned = {")
-def examples_teach_the_format_but_not_the_direction(untuned, shown):
-    assert untuned["zero-shot"] == 0 and 0.4 < untuned["few-shot"] < 0.85
-    assert shown.partition("few-shot")[2].count(" -> ") == 2
+def six_examples_go_most_of_the_way_at_nine_times_the_length(untuned, train, tokenizer, as_prompt):
+    assert untuned["zero-shot"] == 0 and 0.85 < untuned["few-shot"] < 1
+    solved = "".join(f"{as_prompt(request)} {answer}\n\n" for request, answer in train[:6])
+    alone = np.mean([len(tokenizer.encode(as_prompt(request))) for request, _ in train])
+    assert round(1 + len(tokenizer.encode(solved)) / alone) == 9
 
 
 @after("class LoRA")
@@ -97,8 +99,8 @@ def merging_keeps_the_logits_and_the_base(merge_lora, tuned, base, passage, adap
 
 
 @after("scores = untuned")
-def lora_gets_85_per_cent_and_beats_the_few_shot_prompt(scores):
-    assert scores["LoRA"] >= 0.85 and scores["LoRA"] > scores["few-shot"] + 0.1
+def lora_gets_85_per_cent_and_is_level_with_the_few_shot_prompt(scores):
+    assert scores["LoRA"] >= 0.85 and abs(scores["LoRA"] - scores["few-shot"]) < 0.1
 
 
 @after("def megabytes")
@@ -111,7 +113,7 @@ def both_files_hold_the_adapter_alone(megabytes, run, shared, received, tuned, a
 @after("own_scores = ")
 def the_model_knew_the_countries_and_learns_the_question(own_scores, own_train, own_test):
     assert not {e.prompt for e in own_train} & {e.prompt for e in own_test}
-    assert own_scores[0] < 0.2 and own_scores[1] > 0.6
+    assert min(own_scores) > 0.6
 
 
 @after("own_scores = ")

@@ -85,3 +85,34 @@ def test_the_contents_of_the_troubleshooting_page_lead_to_its_sections(lab_url, 
     for title in titles:
         viewer.get_by_role("link", name=title, exact=True).first.click()
         expect(viewer.locator("h2", has_text=re.compile(f"^{title}"))).to_be_in_viewport()
+
+
+def test_the_site_is_searched_from_a_file_with_no_network(page):
+    from playwright.sync_api import expect
+
+    page.context.set_offline(True)
+    page.set_viewport_size({"width": 1300, "height": 900})
+    page.goto((course.ROOT / "site/search.html").as_uri() + "?q=TracerBoolConversionError")
+    page.locator("ul.search a").first.click()
+    row = page.locator("tr:target")
+    expect(row).to_contain_text("TracerBoolConversionError")
+    expect(row).to_be_in_viewport()
+
+
+def test_no_page_of_the_site_is_wider_than_a_phone(page):
+    page.context.set_offline(True)
+    page.set_viewport_size({"width": 375, "height": 700})
+    files = [file for file in (course.ROOT / "site").rglob("*.html") if "_static" not in file.parts]
+    assert len(files) > len(course.LESSONS)
+    for file in files:
+        page.goto(file.as_uri())
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375, file.name
+
+
+def test_the_sites_menu_opens_on_a_phone_and_its_code_can_be_copied(page):
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.goto((course.ROOT / "site/index.html").as_uri())
+    page.locator(".primary-toggle:visible").first.click()
+    page.locator("nav a:visible", has_text="3. Freezing").click(timeout=5000)
+    page.locator(".cell_input button.copybtn").first.wait_for(state="attached")
+    assert page.url.endswith("03_freezing.html")

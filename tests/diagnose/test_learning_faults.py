@@ -1,7 +1,7 @@
 """check_learning names each fault in learning/, and passes its healthy twin."""
 
 import pytest
-from corpus import FAULTY, SUSPICIOUS
+from corpus import FAULTY, SAMPLE, SUSPICIOUS
 
 from helpers import diagnose
 
@@ -41,7 +41,7 @@ def examine(case):
     return diagnose.check_learning(*case, steps=40, seconds=600)
 
 
-@pytest.mark.parametrize("name", [name for name in FAULTY if name not in MISSED])
+@pytest.mark.parametrize("name", [name for name in FAULTY if name not in MISSED][SAMPLE])
 def test_a_fault_is_named_and_its_twin_is_not(name):
     build, kinds = FAULTY[name]
     report, twin = examine(build(True)), examine(build(False))

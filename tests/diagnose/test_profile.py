@@ -149,3 +149,12 @@ def test_a_loop_that_is_too_short_to_judge():
     with diagnose.watch_loop(jnp.sin) as step:
         step(1.0)
     assert step.report().skipped
+
+
+def test_an_evaluation_is_not_idle_time_and_a_step_with_no_result_is_not_judged():
+    x = jax.block_until_ready(slow_step(jnp.eye(512)))
+    with diagnose.watch_loop(jnp.abs) as step, diagnose.watch_loop(lambda x: None) as silent:
+        for _ in range(6):
+            silent(x)
+            jax.device_get(slow_step(step(x)))
+    assert step.report().ok and "return an array" in silent.report().skipped[0]

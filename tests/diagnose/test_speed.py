@@ -82,14 +82,14 @@ class Mixed(nn.Module):
             x = x + np.arange(64, dtype="f")  # table
         if self.fault == "norm":
             x = nn.LayerNorm()(x)  # norm
-        if self.fault == "asked":
-            x = x.astype(jnp.float32)
+        if self.fault == "stays":
+            x = x.astype(jnp.float32)  # stays
         x = x * jax.nn.softmax(x.astype(jnp.float32)).astype(x.dtype)
         w = self.param("w", nn.initializers.ones, (64, 64)).astype(HALF)
         return nn.Dense(500)(jnp.tanh(x @ w) @ w @ w @ w)  # a float32 head
 
 
-@pytest.mark.parametrize("fault", ["table", "norm", "", "asked"])
+@pytest.mark.parametrize("fault", ["table", "norm", "stays", ""])
 def test_float32_products_are_blamed_on_the_line_that_promotes(fault):
     model = Mixed(fault)
 
@@ -99,11 +99,23 @@ def test_float32_products_are_blamed_on_the_line_that_promotes(fault):
         return optax.apply_updates(params, grads)
 
     report = diagnose.check_speed(step, jax.eval_shape(model.init, jax.random.key(0), X), X)
-    if fault in ("table", "norm"):
+    if fault in ("table", "norm", "stays"):
         assert kinds(report) == ["float32-products"], report
         assert report.findings[0].where.endswith(f"# {fault}")
     else:
         assert report
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cast", "alarm"),
+    [(HALF, False, True), (HALF, True, False), (jnp.float16, False, False)],
+)
+def test_a_float32_model_that_is_given_half_precision_data(dtype, cast, alarm):
+    def step(w, x):
+        return descend(w, x.astype(w.dtype) if cast else x)
+
+    report = diagnose.check_speed(jax.jit(step), X.T, X.astype(dtype))
+    assert kinds(report) == ["float32-products"] * alarm
 
 
 @pytest.mark.parametrize("donate", [(), (0,), (0, 1)])

@@ -177,3 +177,23 @@ def test_install_keeps_libtpu_out_of_reach_and_a_failure_leaves_nothing(
         wheel.writestr(f"{about}/RECORD", "")
     tpu_compiler.install()
     assert tpu_compiler.available() and importlib.util.find_spec("libtpu") is None
+
+
+def test_a_mesh_that_only_the_results_name(stand_in):
+    by_row = NamedSharding(jax.make_mesh((4,), ("data",), (AxisType.Auto,)), P("data"))
+    report = diagnose.memory_use(jax.jit(jnp.sin, out_shardings=by_row), shape(64), target="v5e-4")
+    assert report.facts["outputs"] == 64 and "No argument has a partition spec" in report.notes[0]
+
+
+def test_a_debug_print_is_named():
+    with pytest.raises(ValueError, match=r"callback: test_target.py:\d+"):
+        diagnose.memory_use(lambda x: jax.debug.print("{}", x), shape(8), target="v5e-1")
+
+
+def test_largest_batch_of_a_sharded_batch():
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+
+    def make_args(size):
+        return (shape(size, 250, spec=P("data"), mesh=mesh),)
+
+    assert diagnose.largest_batch(jnp.sin, make_args, budget=21_000, multiple_of=4) == 40

@@ -165,7 +165,7 @@ def kv_cache() -> Canvas:
         for step in range(5):
             canvas.text(x - 8, 87 + 26 * step, f"step {step + 1}", align="right")
         canvas.text(x + 140, 217, "position in the text", kind="muted")
-    legend: list[tuple[float, Kind, str]] = [
+    legend: list[tuple[int, Kind, str]] = [
         (130, "code", "computed"),
         (280, "state", "read from the cache"),
         (490, "plain", "empty, and masked"),

@@ -36,7 +36,7 @@ def answer_only() -> Canvas:
         "left, as labels. The loss counts the labels that are the answer or the end token. The "
         "first of them stands under the prompt's last token, the colon.",
     )
-    tokens = ["Oslo", "to", "Rome", "Route", ":", "Oslo", "->", "Rome", "end", "pad", "pad"]
+    tokens = ["Oslo", "to", "Rome", "Answer", ":", "Oslo", "->", "Rome", "end", "pad", "pad"]
     kinds: list[Kind] = ["data"] * 5
     kinds += ["state", "state", "state", "state", "muted", "muted"]
     counted = [int(kind == "state") for kind in kinds[1:]]

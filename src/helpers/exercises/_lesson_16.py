@@ -55,7 +55,7 @@ def _compare_kept(found: Any, logits: np.ndarray, kept: np.ndarray, miscounted: 
 
 def _rows() -> tuple[np.ndarray, np.ndarray]:
     """Logits from nearly even to very sure, and for each the mask of those above it in its row."""
-    logits = np.float32(np.random.default_rng(16).normal(size=(4, 12)) * [[0.3], [1], [2], [9]])
+    logits = (np.random.default_rng(16).normal(size=(4, 12)) * [[0.3], [1], [2], [9]]).astype("f")
     return logits, logits[:, None, :] > logits[:, :, None]
 
 
@@ -75,7 +75,7 @@ def _check_top_p(keep_top_p: Callable[..., Any]) -> None:
 
 
 def _check_cached_step(cached_step: Callable[..., Any]) -> None:
-    q, k, v = np.float32(np.random.default_rng(16).normal(size=(3, 7, 8)))
+    q, k, v = np.random.default_rng(16).normal(size=(3, 7, 8)).astype("f")
     distance = np.arange(7)[:, None] - np.arange(7)
     hints = {
         0.0: "Even with a slope of 0, the first tokens differ from the full pass. What weight does "

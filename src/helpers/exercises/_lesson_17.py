@@ -48,7 +48,7 @@ def _check_answer_loss(answer_loss: Callable[..., Any]) -> None:
 def _check_grouped_attention(grouped_attention: Callable[..., Any]) -> None:
     rng = np.random.default_rng(17)
     for heads, kv_heads in [(6, 2), (8, 4), (3, 1)]:
-        q, k, v = (np.float32(rng.normal(size=(n, 5, 4))) for n in (heads, kv_heads, kv_heads))
+        q, k, v = (rng.normal(size=(n, 5, 4)).astype("f") for n in (heads, kv_heads, kv_heads))
         owner = np.arange(heads) * kv_heads // heads
         weights = np.exp(q @ k[owner].mT / 2)
         expected = weights / weights.sum(-1, keepdims=True) @ v[owner]

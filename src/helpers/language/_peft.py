@@ -24,8 +24,10 @@ _NOT_IMPLEMENTED = (
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def save_adapter(model: Decoder, folder: Source, *, base: str | None = None) -> None:
-    """Write the model's adapter alone. `base` names the model that it is for, as a record."""
+def save_adapter(
+    model: Decoder, folder: Source, *, base: str | None = None, revision: str | None = None
+) -> None:
+    """Write the model's adapter alone. `base` and `revision` record which model it is for."""
     layers = adapters(model)
     if len(sizes := {(layer.rank, layer.alpha) for layer in layers.values()}) != 1:
         raise ValueError("the model must have an adapter, with one rank and alpha: see add_lora")
@@ -43,6 +45,7 @@ def save_adapter(model: Decoder, folder: Source, *, base: str | None = None) -> 
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
+        "revision": revision,
         "r": rank,
         "lora_alpha": alpha,
         "target_modules": sorted({LINEAR[name].partition(".")[2] for _, name in layers}),

@@ -5,7 +5,7 @@
 """
 
 from helpers.steps._binding import Binding, bind, bind_evaluation
-from helpers.steps._flat import Flat, copied, flatten
+from helpers.steps._flat import Flat, copied, flatten, is_nnx_object
 from helpers.steps._modes import in_eval_mode, is_in_training_mode
 from helpers.steps._reading import Convention, Reading, read
 from helpers.steps._roles import argument_names, with_roles
@@ -25,6 +25,7 @@ __all__ = [
     "flatten",
     "in_eval_mode",
     "is_in_training_mode",
+    "is_nnx_object",
     "read",
     "trace",
     "with_roles",

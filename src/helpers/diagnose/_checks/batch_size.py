@@ -19,10 +19,12 @@ def largest_batch(
     *,
     budget: float | None = None,
     target: str | None = None,
+    multiple_of: int = 1,
 ) -> int:
     """The size at which `fn(*make_args(size))` fits in `budget` bytes and one more does not.
 
     With a `target` such as "v5e-1", the TPU's compiler decides, and the budget is a chip's memory.
+    For a batch that is sharded, `multiple_of` is the number of parts that it is cut into.
     """
     need_function(fn, "fn")
     need_function(make_args, "make_args")
@@ -32,11 +34,12 @@ def largest_batch(
     if budget is None:
         raise TypeError("largest_batch needs a budget, in bytes, or a target")
     need_positive(budget, "budget", "bytes")
+    need_positive(multiple_of, "multiple_of", "examples")
     if target is not None and not _libtpu.is_installed():
         raise RuntimeError(_libtpu.HOW_TO_GET)
 
     def needs(size: int) -> float:
-        args = make_args(size)
+        args = make_args(size * multiple_of)
         if not isinstance(args, tuple | list):
             raise TypeError(
                 f"make_args must return a tuple of fn's arguments; got {type(args).__name__}"
@@ -45,10 +48,10 @@ def largest_batch(
 
     low, low_bytes = 1, needs(1)
     if low_bytes == math.inf:
-        raise ValueError(f"a batch of 1 is refused for {target}; memory_use shows why")
+        raise ValueError(f"a batch of {multiple_of} is refused for {target}; memory_use shows why")
     if low_bytes > budget:
         raise ValueError(
-            f"a batch of 1 already needs {size_text(low_bytes)}, over the budget of "
+            f"a batch of {multiple_of} already needs {size_text(low_bytes)}, over the budget of "
             f"{size_text(budget)}; memory_use shows where it goes"
         )
     # Memory is close to linear in the batch, so interpolating takes fewer compiles than halving.
@@ -69,4 +72,4 @@ def largest_batch(
             low, low_bytes = size, size_bytes
         else:
             high, high_bytes = size, size_bytes
-    return low
+    return low * multiple_of

@@ -17,6 +17,7 @@ from typing import Any
 
 import jax
 
+from helpers import steps
 from helpers._source import describe_line, is_user_file
 from helpers.diagnose._checks.speed.dispatch import READ_FIX
 from helpers.diagnose._engine.arguments import need_function
@@ -47,8 +48,8 @@ class WatchedLoop:
         self._step, self._thread = step, threading.get_ident()
         self._lock, self._stop = threading.Lock(), threading.Event()
         self._lap, self._total = _Lap(), _Lap()
-        self._calls, self._lost_to_reads = 0, 0.0
-        self._latest: jax.Array | None = None  # from the last call; None during one
+        self._calls, self._lost_to_reads, self._is_visible = 0, 0.0, False
+        self._latest: Any = None  # an array from the last call; None during one
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
@@ -56,8 +57,10 @@ class WatchedLoop:
                 self._add(self._lap)
             self._calls, self._lap, self._latest = self._calls + 1, _Lap(), None
         result = self._step(*args, **kwargs)
-        leaves = jax.tree.leaves(result) or jax.tree.leaves(args)  # NNX updates in place
+        given = *getattr(self._step, "args", ()), *args  # a partial has some of its own
+        leaves = jax.tree.leaves(result) or jax.tree.leaves([*filter(steps.is_nnx_object, given)])
         self._latest = next((leaf for leaf in leaves if isinstance(leaf, jax.Array)), None)
+        self._is_visible |= self._latest is not None
         return result
 
     def _add(self, lap: _Lap) -> None:
@@ -81,9 +84,11 @@ class WatchedLoop:
                 line, is_reading = _place(sys._current_frames().get(self._thread))
                 now, latest = time.perf_counter(), self._latest
                 self._lap.seconds += now - before
-                if latest is not None and not latest.is_deleted() and latest.is_ready():
+                is_done = latest is not None and not latest.is_deleted() and latest.is_ready()
+                # A read after the step is done waits for other work, such as an evaluation.
+                if is_done and not is_reading:
                     self._lap.idle[line] += now - before
-                elif is_reading:
+                elif not is_done and (is_reading or _converts(line)):
                     self._lap.reading[line] += now - before
                 before = now
 
@@ -92,6 +97,9 @@ class WatchedLoop:
         total, laps = self._total, self._calls - 1
         if laps < 4 or total.seconds < _ENOUGH_SECONDS:
             reason = "call the watched step at least 5 times, and for a tenth of a second or more"
+            return not_checked("watch_loop", reason)
+        if not self._is_visible:
+            reason = "have the step return an array, such as the loss, to show when it is done"
             return not_checked("watch_loop", reason)
         reads, data = self._lost_to_reads, max(0, total.idle.total() - self._lost_to_reads)
         findings = []
@@ -140,7 +148,11 @@ def _place(frame: FrameType | None) -> tuple[tuple[str, int] | None, bool]:
     if frame is None:
         return None, is_reading
     line = frame.f_code.co_filename, frame.f_lineno or 0
-    return line, is_reading or bool(_CONVERTS.search(linecache.getline(*line)))
+    return line, is_reading
+
+
+def _converts(line: tuple[str, int] | None) -> bool:
+    return line is not None and bool(_CONVERTS.search(linecache.getline(*line)))
 
 
 def _commonest(lines: Any) -> str:

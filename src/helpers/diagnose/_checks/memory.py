@@ -102,6 +102,8 @@ def _report_for_target(program: steps.Trace, budget: float | None, name: str) ->
     facts, chips = _libtpu.compile_in_child(job), math.prod(job.axes.values())
     largest = intermediates(program, Shares(facts.pop("text", ""), chips))
     notes = ["Nothing is sharded, so this is for one of the chips."] * (chips < target.chips)
+    if chips > 1 and not any(map(any, job.specs)):
+        notes.append("No argument has a partition spec, so each chip is given all of them.")
     if "error" in facts:
         arguments = job_bytes(program, job)
         finding = _over_budget(

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from helpers import _libtpu, steps
 from helpers.diagnose._engine.arrays import size_of
 from helpers.diagnose._engine.tracing import donors, walk
-from helpers.diagnose._engine.versions import opened, stated_shardings
+from helpers.diagnose._engine.versions import CALLBACKS, meshes_in, opened, stated_shardings
 
 
 def target_named(name: Any) -> _libtpu.Target:
@@ -30,7 +30,10 @@ def job_for(program: steps.Trace, target: _libtpu.Target) -> _libtpu.Job:
         for var, leaf in zip(jaxpr.invars, program.inputs.values(), strict=True)
     ]
     meshes = [sharding.mesh for sharding in shardings if sharding]
-    meshes += [s.eqn.params["mesh"] for s in walk(jaxpr) if s.name == "shard_map"]
+    for site in walk(jaxpr):
+        if site.name in CALLBACKS:
+            raise ValueError(f"a target cannot be given a debug print or callback: {site.where()}")
+        meshes += meshes_in(site.eqn)
     mesh = next((m for m in [*meshes, jax.sharding.get_abstract_mesh()] if m.size > 1), None)
     axes = dict(mesh.shape) if mesh else {}
     if mesh and math.prod(axes.values()) != target.chips:

@@ -1,6 +1,7 @@
 """Record calls with JAX's profiler, and share their time out between the compiled instructions."""
 
 import tempfile
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
@@ -20,7 +21,9 @@ def record(run: Callable[[], Any], module: str, names: Collection[str]) -> Count
             run()
         (file,) = Path(folder).rglob("*.xplane.pb")
         data = jax.profiler.ProfileData.from_file(str(file))
-    return share_out(_spans(data, module, names))
+    # jaxlib 0.12 warns about a type of its own here, and aborts if warnings are errors.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return share_out(_spans(data, module, names))
 
 
 def _spans(data: Any, module: str, names: Collection[str]) -> Iterator[Span]:

@@ -69,6 +69,14 @@ def stated_shardings(eqn: Any) -> list[tuple[Any, Any]]:
     return list(zip(eqn.invars, eqn.params.get("in_shardings", ()), strict=False))
 
 
+def meshes_in(eqn: Any) -> list[Any]:
+    """Of a shard_map, a sharding constraint or a jit's `out_shardings`."""
+    params = eqn.params
+    shardings = params.get("sharding"), *params.get("out_shardings", ())
+    meshes = [params.get("mesh"), *(getattr(sharding, "mesh", None) for sharding in shardings)]
+    return [mesh for mesh in meshes if mesh is not None]
+
+
 def manual_axes(params: dict[str, Any]) -> dict[str, int]:
     """The mesh axes that a shard_map maps over, with their sizes."""
     sizes = params["mesh"].shape

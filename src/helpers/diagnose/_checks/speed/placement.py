@@ -32,6 +32,8 @@ def not_donated(study: Study) -> Iterator[Remark]:
         where = ", ".join(study.reading.names[position] for position in positions)
         message = f"Every step allocates {size_text(sum(kept))} for a second copy of the state."
         fix = f"Give jit donate_argnums={positions}, and use only the new state afterwards."
+        if type(study.step).__module__.startswith("equinox"):
+            fix = 'Give filter_jit donate="all", and use only the new state afterwards.'
         yield Finding("not-donated", where, message, fix)
 
 
@@ -78,7 +80,7 @@ def gathered_at_once(study: Study) -> Iterator[Remark]:
 def _gathered_peak(program: dict[str, hlo.Instruction], shards: set[Any]) -> int:
     """The most bytes of all-gathered weights that are alive together, outside any loop."""
     gathers: dict[str, set[str]] = {}  # for what is made of weights alone, the gathers behind it
-    last_use = {}
+    last_use: dict[str, int] = {}
     for place, (name, one) in enumerate(program.items()):
         sources = set().union(*(gathers.get(operand, ()) for operand in one.operands))
         last_use |= dict.fromkeys(sources, place)

@@ -1,0 +1,1 @@
+"""The course as a book: its pages, and the settings for Sphinx."""
