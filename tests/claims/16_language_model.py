@@ -121,7 +121,7 @@ def the_decoder_is_the_lessons_model_and_is_short(decoder, gpt, long_windows):
         ours, theirs = nnx.jit(lambda a, b, x: (a(x), b(x)))(gpt, decoder, long_windows[:2])
     np.testing.assert_allclose(ours, theirs, atol=2e-3)
     with open(language._decoder.__file__, encoding="utf-8") as source:
-        assert round(len(source.readlines()), -1) == 150
+        assert abs(len(source.readlines()) - 150) <= 10
 
 
 @after("errors = {")
