@@ -38,6 +38,6 @@ html_theme_options = {
 html_math_renderer = "mathml"
 html_static_path = ["static"]
 html_css_files = ["course.css"]
-html_copy_source = False
+html_copy_source = html_use_index = html_domain_indices = False
 html_show_search_summary = False  # a page from file:// may not fetch another
 copybutton_selector = "div:not(.output) > div.highlight pre"

@@ -37,6 +37,12 @@ def _write_formula(writer: Any, node: nodes.Element) -> None:
     raise nodes.SkipNode
 
 
+def _is_a_bare_field(_app: Sphinx, _what: str, _name: str, member: Any, *_: Any) -> bool | None:
+    """A named tuple's fields are in its signature, and their docstrings say nothing more."""
+    return str(member.__doc__).startswith("Alias for field number") or None
+
+
 def setup(app: Sphinx) -> None:
     app.add_transform(IndexErrors)
+    app.connect("autodoc-skip-member", _is_a_bare_field)
     app.add_html_math_renderer("mathml", (_write_formula, None), (_write_formula, None))
