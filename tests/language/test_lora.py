@@ -100,7 +100,9 @@ def step(model, optimizer, tokens):
     return loss
 
 
-def test_checkpoints_of_the_adapter_alone_resume_on_the_same_base_only(base, tmp_path):
+def test_checkpoints_of_the_adapter_alone_resume_on_the_same_base_only(tmp_path):
+    base = decoder(width=256)  # so that the weights dwarf Orbax's own records, whose size varies
+
     def start(base):
         model = language.add_lora(base, rank=2, rngs=nnx.Rngs(0))
         return model, nnx.Optimizer(model, adam, wrt=nnx.LoRAParam)
@@ -115,7 +117,7 @@ def test_checkpoints_of_the_adapter_alone_resume_on_the_same_base_only(base, tmp
     adam = optax.adam(1e-2)
     run(base, 2, tmp_path)
     stored = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
-    assert stored < sum(w.nbytes for w in jax.tree.leaves(base)) / 5
+    assert stored < sum(w.nbytes for w in jax.tree.leaves(base)) / 10
 
     other = randomised(nnx.clone(base), seed=1)
     with pytest.raises(ValueError, match="saved without its frozen weights.*differ, such as model"):
