@@ -11,13 +11,14 @@ import pickle
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from helpers import _child
 
 _TIME_LIMIT = 1800  # seconds
 _OFFLINE = {
@@ -73,19 +74,13 @@ def compile_in_child(job: Job) -> dict[str, Any]:
     """The compiler's byte counts and the program's `text`, or else its out-of-memory `error`."""
     path = os.pathsep.join(filter(None, [str(folder()), os.environ.get("PYTHONPATH")]))
     environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
-    with tempfile.TemporaryDirectory() as scratch:
-        answer = Path(scratch, "answer")
-        child = subprocess.run(
-            [*_isolation(), sys.executable, "-m", __name__, str(answer)],
-            input=pickle.dumps(tuple(job)),
-            env=environment | _OFFLINE | {"PYTHONPATH": path},
-            capture_output=True,
-            timeout=_TIME_LIMIT,
-        )
-        if child.returncode != 0:
-            said = child.stderr.decode(errors="replace").strip()[-2000:]
-            raise RuntimeError(f"the TPU's compiler ended with status {child.returncode}:\n{said}")
-        return pickle.loads(answer.read_bytes())
+    return _child.ask(
+        [*_isolation(), sys.executable, "-m", __name__],
+        tuple(job),
+        name="the TPU's compiler",
+        env=environment | _OFFLINE | {"PYTHONPATH": path},
+        timeout=_TIME_LIMIT,
+    )
 
 
 @functools.cache

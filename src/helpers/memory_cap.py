@@ -2,9 +2,7 @@
 
 import os
 import pickle
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import serialize_executable
 
-from helpers import runtime
+from helpers import _child, runtime
 
 __all__ = ["available", "run"]
 
@@ -51,20 +49,14 @@ def run(fn: Callable[..., Any], *args: Any, spare_bytes: int) -> Any:
 
 
 def _ask_child(job: Any) -> list[np.ndarray] | str:
-    with tempfile.TemporaryDirectory() as folder:
-        answer = Path(folder) / "answer"
-        child = subprocess.run(
-            [sys.executable, "-m", __name__, str(answer)],
-            input=pickle.dumps(job),
-            # By default glibc reserves 64 MB for each thread, which would count against the cap.
-            env=runtime.cpu_environment(MALLOC_ARENA_MAX="1"),
-            capture_output=True,
-            timeout=_TIME_LIMIT,
-        )
-        if child.returncode != 0:
-            said = child.stderr.decode(errors="replace").strip()[-2000:]
-            raise RuntimeError(f"the capped process ended with status {child.returncode}:\n{said}")
-        return pickle.loads(answer.read_bytes())
+    return _child.ask(
+        [sys.executable, "-m", __name__],
+        job,
+        name="the capped process",
+        # By default glibc reserves 64 MB for each thread, which would count against the cap.
+        env=runtime.cpu_environment(MALLOC_ARENA_MAX="1"),
+        timeout=_TIME_LIMIT,
+    )
 
 
 def _work_as_child(answer: Path) -> None:

@@ -70,7 +70,8 @@ def check(study: Study) -> Report | None:
 def _report(fn: Any, args: Arguments, program: steps.Trace, budget: float | None) -> Report:
     use = _measure(lower(fn, args, program), program)
     devices = len(use.compiled.runtime_executable().local_devices())  # type: ignore[union-attr]
-    largest = intermediates(program, Shares(use.compiled.as_text() or "", devices))
+    text = use.compiled.as_text() if devices > 1 else ""  # it is long, and one device needs none
+    largest = intermediates(program, Shares(text or "", devices))
     saved = _donation_saves(program, use)
 
     summary = f"needs {'' if use.is_complete else 'at least '}{size_text(use.total)}"

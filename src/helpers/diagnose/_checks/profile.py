@@ -18,14 +18,15 @@ from helpers.diagnose._engine.arguments import (
     need_positive,
     need_values,
 )
+from helpers.diagnose._engine.sites import module_in
 from helpers.diagnose._engine.tracing import is_compiled, is_jitted, lower
-from helpers.diagnose._engine.versions import CALLS, JAX_SCOPES
+from helpers.diagnose._engine.versions import CALLS
 from helpers.diagnose._figure import Times
 from helpers.diagnose._report import Report, time_text
 from helpers.diagnose._tools import tool
 
 _CONTAINERS = ("while", "call", "conditional")  # their time is that of the instructions inside
-_PLUMBING = {"while", "body", "cond", *CALLS, *JAX_SCOPES}
+_PLUMBING = {"while", "body", "cond", *CALLS}
 _UNPLACED = "the compiler's own"
 _SHOWN = 6
 
@@ -118,10 +119,9 @@ def _sum_up(shares: dict[str, float], known: dict[str, hlo.Instruction]) -> Any:
 
 def _layer(one: hlo.Instruction, own: hlo.Frame | None) -> str:
     """Its scopes, which Linen names. Failing those, the user's function and the layer it called."""
-    path = re.sub(r"\w+\(|\)", "", re.sub(r"\bjit\([^()]*\)", "", one.op_name.partition(";")[0]))
-    names = [n for n in path.split("/")[:-1] if n and n not in _PLUMBING]
-    if names := [n for n in names if "->" not in n and not n.startswith("branch_")]:
-        return "/".join(names[max(i for i, n in enumerate(names) if n == names[0]) :])
+    scopes = re.sub(r"\bjit\([^()]*\)", "", one.op_name.partition(";")[0]).split("/")[:-1]
+    if path := module_in(s for s in scopes if s not in _PLUMBING and not s.startswith("branch_")):
+        return path
     if "jvp(" not in one.op_name and any("optax" in frame.file for frame in one.frames):
         return "optimizer"
     if own is None:

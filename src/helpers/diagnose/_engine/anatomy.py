@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from helpers import steps
 from helpers.diagnose._engine.arguments import Arguments
+from helpers.diagnose._engine.flops import PRODUCTS
 from helpers.diagnose._engine.graph import (
     LINK,
     MOVES,
@@ -26,7 +27,6 @@ from helpers.diagnose._engine.taps import Inputs
 from helpers.diagnose._engine.versions import DRAWS, SUMS_OVER_DEVICES
 
 FLAT = ("stop_gradient", "round", "floor", "ceil", "sign")  # their derivative is 0
-PRODUCTS = ("dot_general", "conv_general_dilated")
 # An argument that the step does not return is read as batch, though it may be a frozen model.
 _WEIGHTS = re.compile(r"kernel|bias|params|embedding|frozen|base|backbone|teacher|/w\d*$")
 

@@ -16,7 +16,7 @@ class Shares:
     def __init__(self, compiled_text: str, devices: int) -> None:
         self._devices = devices
         self._by_primitive: dict[str, list[tuple[Shape, str]]] = defaultdict(list)
-        results = results_in(compiled_text) if self._devices > 1 else []
+        results = results_in(compiled_text)
         for shape, name in results:
             self._by_primitive[name.rpartition("/")[2]].append((shape, name))
         self._shapes = {shape for shape, _ in results}

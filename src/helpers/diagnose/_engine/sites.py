@@ -1,7 +1,7 @@
 """Where an equation came from: source line, Flax module, pass, iteration and device."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -61,11 +61,7 @@ class Site:
         return "/".join(reversed([str(s.eqn.source_info.name_stack) for s in self.outwards()]))
 
     def module(self) -> str:
-        names = re.sub(r"\w+\(|\)", "", self.scopes()).split("/")
-        names = [n for n in names if n and "->" not in n and n not in JAX_SCOPES]
-        # A rule that runs in the backward pass repeats the path down to itself.
-        again = max((i for i, name in enumerate(names) if name == names[0]), default=0)
-        return "/".join(names[again:])
+        return module_in(self.scopes().split("/"))
 
     def is_recomputed(self) -> bool:
         return "rematted_computation" in self.scopes()
@@ -75,6 +71,15 @@ class Site:
 
     def turns(self) -> list[str]:
         return [site.turn for site in self.outwards() if site.turn][::-1]
+
+
+def module_in(scopes: Iterable[str]) -> str:
+    """The user's own names among the parts of a name stack, as a path."""
+    names = [re.sub(r"\w+\(|\)", "", scope) for scope in scopes]
+    names = [n for n in names if n and "->" not in n and n not in JAX_SCOPES]
+    # A rule that runs in the backward pass repeats the path down to itself.
+    again = max((i for i, name in enumerate(names) if name == names[0]), default=0)
+    return "/".join(names[again:])
 
 
 def describe(line: Line | None) -> str:

@@ -1,11 +1,11 @@
 """State that is copied, replicated or gathered when it need not be."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
-from helpers._trees import is_key, shape_of
+from helpers._trees import shape_of
 from helpers.diagnose._engine import hlo
+from helpers.diagnose._engine.arrays import size_of
 from helpers.diagnose._engine.dataflow import passed_through
 from helpers.diagnose._engine.study import Study
 from helpers.diagnose._engine.tracing import donors, lower, walk
@@ -26,7 +26,7 @@ def not_donated(study: Study) -> Iterator[Remark]:
         position = int(path.partition("/")[0])
         is_replaced = position in study.reading.returned or path in trace.written
         if position in study.reading.carried and is_replaced and number not in spared:
-            kept[position] += _size(leaf)
+            kept[position] += size_of(leaf)
     if sum(kept) >= _SMALL:
         positions = tuple(position for position, size in enumerate(kept) if size)
         where = ", ".join(study.reading.names[position] for position in positions)
@@ -47,7 +47,7 @@ def replicated_optimizer(study: Study) -> Iterator[Remark]:
         if shape_of(leaf) in sharded and not _is_sharded(leaf) and _is_optimizers(study, path)
     }
     if copies:
-        size = size_text(sum(map(_size, copies.values())))
+        size = size_text(sum(map(size_of, copies.values())))
         message = f"The weights are sharded, but these {size} of optimizer state are not."
         fix = (
             "Give each leaf its weight's sharding: call the optimizer's init outside jit, or "
@@ -60,12 +60,12 @@ def gathered_at_once(study: Study) -> Iterator[Remark]:
     trained = [study.start.leaves[path] for path in study.parameters.trained]
     weights = [leaf for leaf in trained if _is_sharded(leaf) and leaf.ndim > 1]
     matrices = sum(leaf.shape[0] if leaf.ndim == 3 else 1 for leaf in weights)
-    if matrices < _DEEP or sum(map(_size, weights)) < _SMALL:
+    if matrices < _DEEP or sum(map(size_of, weights)) < _SMALL:
         return
     text = lower(study.step, study.args, study.trace).compile().as_text() or ""
     shards = {leaf.sharding.shard_shape(leaf.shape) for leaf in weights}
     peak = _gathered_peak(hlo.instructions(text, entry_only=True), shards)
-    if peak >= _MOST * sum(map(_size, weights)):
+    if peak >= _MOST * sum(map(size_of, weights)):
         message = (
             f"Each device holds {size_text(peak)} of gathered weights at one time, so sharding "
             "them hardly lowers its peak."
@@ -106,8 +106,3 @@ def _is_optimizers(study: Study, path: str) -> bool:
 def _is_sharded(leaf: Any) -> bool:
     sharding = getattr(leaf, "sharding", None)
     return sharding is not None and not sharding.is_fully_replicated
-
-
-def _size(leaf: Any) -> int:
-    is_array = hasattr(leaf, "dtype") and not is_key(leaf)
-    return math.prod(leaf.shape) * leaf.dtype.itemsize if is_array else 0
