@@ -56,6 +56,12 @@ def test_operations_that_overlap_share_the_time():
     assert timeline.share_out([("a", 0, 4), ("b", 2, 4), ("a", 7, 8)]) == {"a": 4, "b": 1}
 
 
+def test_a_pause_in_one_call_is_charged_to_no_instruction():
+    spans = [("light", 0, 1), ("heavy", 1, 9), ("light", 10, 61), ("heavy", 61, 69)]
+    spans += [("light", 70, 71), ("heavy", 71, 79)]
+    assert timeline.typical_call(spans, starts=[0, 10, 70]) == {"light": 1, "heavy": 8}
+
+
 class Lopsided(nn.Module):
     @nn.compact
     def __call__(self, x):
@@ -67,9 +73,7 @@ class Lopsided(nn.Module):
 def test_the_heavy_layer_and_line_come_first_and_a_donating_step_is_safe():
     model, x = Lopsided(), jnp.ones((256, 4))
     params = model.init(jax.random.key(0), x)
-    report = diagnose.profile(
-        jax.jit(jax.grad(model.apply), donate_argnums=0), params, x, repeats=2
-    )
+    report = diagnose.profile(jax.jit(jax.grad(model.apply), donate_argnums=0), params, x)
     facts = report.facts
     assert report.ok and not params["params"]["heavy"]["kernel"].is_deleted()
     assert next(iter(facts["by_layer"])) == "Lopsided/heavy"
@@ -97,13 +101,13 @@ def test_an_nnx_step_is_read_by_function_and_is_left_as_it_was(compile_):
         optimizer.update(model, nnx.grad(Wide.once)(model, x))
 
     optimizer = nnx.Optimizer(model := Wide(), optax.adam(0.1), wrt=nnx.Param)
-    facts = diagnose.profile(step, model, optimizer, jnp.ones((512, 512)), repeats=2).facts
+    facts = diagnose.profile(step, model, optimizer, jnp.ones((512, 512))).facts
     assert {"Wide.once/Linear", "optimizer"} <= set(facts["by_layer"])
     assert set(facts["by_pass"]) == {"forward", "backward", "other"} and optimizer.step[...] == 0
 
 
 def test_a_loop_is_not_charged_for_its_body_and_no_product_means_no_peak():
-    facts = diagnose.profile(nnx.jit(Wide.__call__), Wide(), jnp.ones((512, 512)), repeats=2).facts
+    facts = diagnose.profile(nnx.jit(Wide.__call__), Wide(), jnp.ones((512, 512))).facts
     assert next(iter(facts["by_layer"])).endswith("/Linear")
     assert diagnose.profile(jnp.sin, jnp.ones(9999), repeats=1).facts["peak"] is None
 

@@ -36,7 +36,8 @@ def profile(step: Callable[..., Any], *args: Any, repeats: int = 10) -> Report:
     """Time `step(*args)` on copies, and say which layers and source lines the time goes to.
 
     `facts` has the `seconds` of a call, its `flops`, this device's measured `peak`, the
-    `share_of_peak`, and seconds `by_layer`, `by_line` and `by_pass`.
+    `share_of_peak`, and seconds `by_layer`, `by_line` and `by_pass`. Times are medians over
+    `repeats` calls.
     """
     need_function(step, "step")
     need_positive(repeats, "repeats", "calls")
@@ -49,10 +50,7 @@ def profile(step: Callable[..., Any], *args: Any, repeats: int = 10) -> Report:
     call, given = (step, args) if is_jitted(step) else (compiled, tuple(program.inputs.values()))
     module = text.split()[1].rstrip(",")
     _seconds(call, given)
-    spent = timeline.record(
-        lambda: [_seconds(call, given) for _ in range(int(repeats))], module, known
-    )
-    shares = {name: total / int(repeats) for name, total in spent.items()}
+    shares = timeline.record(lambda: _seconds(call, given), int(repeats), module, known)
     by_layer, by_line, by_pass, in_products = _sum_up(shares, known)
     busy = sum(shares.values())
 

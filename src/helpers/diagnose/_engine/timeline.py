@@ -1,5 +1,7 @@
 """Record calls with JAX's profiler, and share their time out between the compiled instructions."""
 
+import bisect
+import statistics
 import tempfile
 import warnings
 from collections import Counter, defaultdict
@@ -11,19 +13,41 @@ import jax
 
 Span = tuple[str, float, float]  # an instruction, and when it starts and ends
 
+_CALL = "diagnose.profile: one call"
 
-def record(run: Callable[[], Any], module: str, names: Collection[str]) -> Counter[str]:
-    """The seconds that `run` spends in each of these instructions of the program `module`."""
+
+def record(
+    call: Callable[[], Any], repeats: int, module: str, names: Collection[str]
+) -> dict[str, float]:
+    """The seconds that `call` spends in each of these instructions of the program `module`."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0  # it would slow every Python call
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            run()
+            for _ in range(repeats):
+                with jax.profiler.TraceAnnotation(_CALL):
+                    call()
         (file,) = Path(folder).rglob("*.xplane.pb")
         data = jax.profiler.ProfileData.from_file(str(file))
     # jaxlib 0.12 warns about a type of its own here, and aborts if warnings are errors.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return share_out(_spans(data, module, names))
+        events = (event for plane in data.planes for line in plane.lines for event in line.events)
+        starts = sorted(event.start_ns / 1e9 for event in events if event.name == _CALL)
+        return typical_call(_spans(data, module, names), starts)
+
+
+def typical_call(spans: Iterable[Span], starts: list[float]) -> dict[str, float]:
+    """Each instruction's median over the calls that begin at `starts`.
+
+    A mean would charge one pause of the machine to whichever instruction it happened to meet.
+    """
+    later_starts = starts[1:]
+    calls: list[list[Span]] = [[] for _ in range(len(later_starts) + 1)]
+    for span in spans:
+        calls[bisect.bisect(later_starts, span[1])].append(span)
+    shares = [share_out(call) for call in calls if call]
+    names = dict.fromkeys(name for share in shares for name in share)
+    return {name: statistics.median(share[name] for share in shares) for name in names}
 
 
 def _spans(data: Any, module: str, names: Collection[str]) -> Iterator[Span]:
