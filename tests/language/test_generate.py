@@ -33,6 +33,12 @@ def test_the_cache_gives_the_tokens_of_whole_passes(window, prompts):
     assert language.generate(model, prompts, 12) == expected
 
 
+def test_one_prompt_is_generated_without_changing_the_callers_model(model):
+    before = jax.tree.structure(model)
+    assert language.generate(model, PROMPTS[1:2], 12) == language.generate(model, PROMPTS, 12)[1:2]
+    assert jax.tree.structure(model) == before
+
+
 def test_each_row_ends_before_its_own_first_stop(model):
     rows = language.generate(model, PROMPTS, 12)
     for stops in ([rows[0][0], rows[1][3], rows[2][6]], [rows[1][5]] * 3):

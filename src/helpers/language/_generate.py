@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from helpers.language._decoder import Cache, Decoder
 
@@ -83,6 +84,11 @@ def _decode(
     new_tokens: int,
     top_k: int | None,
 ) -> jax.Array:
+    if len(features) == 1 and jax.default_backend() == "cpu":
+        for _, layer in nnx.iter_graph(model):  # jit's copy, not the caller's model
+            if isinstance(layer, nnx.Linear) and layer.dot_general is jax.lax.dot_general:
+                layer.dot_general = _in_halves
+
     def choose(features: jax.Array, count: Any) -> jax.Array:
         logits = model.logits(features[:, -1])  # the head is large, and only the last is needed
         if key is None:
@@ -103,3 +109,11 @@ def _decode(
 
     chosen = jnp.full((len(features), new_tokens), -1).at[:, 0].set(choose(features, 0))
     return jax.lax.while_loop(unfinished, advance, (1, chosen, cache))[1]
+
+
+def _in_halves(row: jax.Array, kernel: jax.Array, *dimensions: Any, **options: Any) -> jax.Array:
+    """One row times `kernel`, as a batch of two products, which XLA runs quicker on a CPU."""
+    is_split = not jax.typeof(kernel).sharding.mesh.empty  # the reshape might move it
+    if is_split or len(kernel) % 2 or kernel.dtype != jnp.float32:  # bfloat16 would round twice
+        return jax.lax.dot_general(row, kernel, *dimensions, **options)
+    return (row.reshape(2, 1, -1) @ kernel.reshape(2, -1, kernel.shape[1])).sum(0)
