@@ -17,6 +17,13 @@ def test_shows_several_lines_and_marks_what_it_leaves_out(capsys):
     assert capsys.readouterr().out == "ValueError: bad value\nin argument x\n...\nthe cure is y\n"
 
 
+def test_a_long_link_is_not_split(capsys):
+    link = "https://example.org/" + "errors." * 15
+    with expect_error(ValueError, "See"):
+        raise ValueError(f"See ({link})")
+    assert "errors." * 15 in capsys.readouterr().out
+
+
 def test_every_pattern_must_be_found():
     with pytest.raises(AssertionError, match="cure"), expect_error(ValueError, "bad", also="cure"):
         raise ValueError("bad")

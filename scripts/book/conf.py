@@ -17,6 +17,7 @@ myst_enable_extensions = ["colon_fence", "dollarmath"]
 myst_heading_anchors = 4
 myst_heading_slug_func = "book.extension.heading_anchor"
 myst_update_mathjax = False
+highlight_language = "none"  # for a block that names no language
 smartquotes = False  # an error message must read as it is printed
 
 default_role = "code"  # docstrings mark code as Markdown does

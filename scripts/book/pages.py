@@ -29,7 +29,7 @@ def write_sources(folder: Path) -> None:
     for page in folder.glob("src/**/*.md"):  # the licences, which are in no table of contents
         page.write_text("---\norphan: true\n---\n" + page.read_text("utf-8"), "utf-8")
     for name in ("README.md", "CONTRIBUTING.md"):
-        (folder / name).write_text(_BADGE.sub("", (course.ROOT / name).read_text("utf-8")), "utf-8")
+        (folder / name).write_text(_BADGE.sub("", _read(name)), "utf-8")
     shutil.copytree(course.ROOT / "notebooks", folder / "originals", ignore=unwanted)
     for lesson in course.LESSONS:
         nbformat.write(for_reading(lesson), folder / "notebooks" / lesson.name)
@@ -78,8 +78,7 @@ def _front_page() -> str:
     start = course.read(course.ROOT / "notebooks" / "start_here.ipynb")
     text = "\n\n".join(cell.source for cell in start.cells)
     text = re.sub(r"\]\((?=\d\d_)", "](notebooks/", text).replace("](../", "](")
-    docs = sorted(page.stem for page in course.ROOT.glob("docs/*.md"))
-    docs.sort(key=lambda name: name != "install")
+    docs = re.findall(r"(?m)^\| \[.*?\]\(docs/(\w+)\.md\)", _read("README.md"))  # in its order
     contents = {
         part: [f"notebooks/{p.stem}" for p in course.LESSONS if int(p.name[:2]) in numbers]
         for part, numbers in PARTS.items()
@@ -89,6 +88,10 @@ def _front_page() -> str:
     contents["Manual"] += ["reference/index", "About the course <README>", "CONTRIBUTING"]
     trees = (_toctree(pages, f":caption: {part}", ":hidden:") for part, pages in contents.items())
     return "\n\n".join([text, *trees])
+
+
+def _read(name: str) -> str:
+    return (course.ROOT / name).read_text("utf-8")
 
 
 def _toctree(pages: list[str], *options: str) -> str:

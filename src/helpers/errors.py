@@ -5,6 +5,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+# A link has to stay in one piece.
+_WRAPPER = textwrap.TextWrapper(
+    96, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
+)
 # The parts of a message that belong to one machine or one run.
 _PERSONAL = [
     (re.compile(r"\S*ipykernel_\d+[/\\]\d+\.py"), "<cell>"),
@@ -42,7 +46,7 @@ def expect_error(
         for personal, replacement in _PERSONAL:
             text = personal.sub(replacement, text)
         for line in f"{type(error).__name__}: {text.strip()}".splitlines():
-            print(textwrap.fill(line, 96, subsequent_indent="  ", break_on_hyphens=False))
+            print(_WRAPPER.fill(line))
     else:
         raise AssertionError(f"expected {kind.__name__}, but the block raised nothing")
 

@@ -160,12 +160,17 @@ def remat_repeats_at_most_the_forward_pass(loss, remat_loss, params, batch):
 
 
 @after("remat_loss = ")
-def flax_remat_keeps_the_parameters_layout():
-    plain, wrapped = (
-        jax.eval_shape(layer(3).init, jax.random.key(0), np.ones((1, 2), np.float32))
-        for layer in (nn.Dense, nn.remat(nn.Dense))
-    )
-    assert plain == wrapped
+def flax_remat_keeps_the_parameters_layout_only_for_a_named_module():
+    def layout(layer, name):
+        class Parent(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                return layer(3, name=name)(x)
+
+        return jax.eval_shape(Parent().init, jax.random.key(0), np.ones((1, 2), np.float32))
+
+    assert layout(nn.remat(nn.Dense), "block") == layout(nn.Dense, "block")
+    assert layout(nn.remat(nn.Dense), None) != layout(nn.Dense, None)
 
 
 @after("by_depth = ")

@@ -99,6 +99,13 @@ def the_sweep_has_a_slope_a_peak_and_a_cliff_and_rescues_nothing(swept):
     assert swept["stddev=0.02"]["accuracy"].max() < 0.13
 
 
+@after("rates = jnp.logspace")
+def the_run_at_a_hundredth_begins_as_the_loop_did(swept, rates, fixed_losses):
+    assert np.isclose(rates[4], 0.01)
+    losses = swept["He initialisation"]["training"][4]
+    np.testing.assert_allclose(losses[:5], fixed_losses[:5], atol=0.01)
+
+
 @after("def accuracies")
 def seeds_hide_one_difference_and_not_the_other(by_rate):
     slow, usual, faster = by_rate.values()

@@ -70,9 +70,9 @@ def the_adapter_is_small_and_starts_as_the_base(adapted, base, trainable, count,
         np.testing.assert_allclose(adapted(passage), base(passage), atol=1e-3)
 
 
-@after("def pack")
-def the_mask_covers_the_answer_and_one_end_token(pack, train, tokenizer, as_prompt):
-    for (request, answer), tokens, mask in zip(train, *pack(train), strict=True):
+@after("def as_arrays")
+def the_mask_covers_the_answer_and_one_end_token(as_arrays, train, tokenizer, as_prompt):
+    for (request, answer), tokens, mask in zip(train, *as_arrays(train), strict=True):
         assert tokenizer.decode(tokens[mask]) == f" {answer}<|endoftext|>"
         whole = tokenizer.encode(f"{as_prompt(request)} {answer}")
         assert tokens[: len(whole)].tolist() == whole

@@ -109,6 +109,15 @@ def test_no_page_of_the_site_is_wider_than_a_phone(page):
         assert page.evaluate("document.documentElement.scrollWidth") <= 375, file.name
 
 
+def test_no_printed_output_on_the_site_is_cut_off(page):
+    page.set_viewport_size({"width": 1300, "height": 900})
+    cut = "all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.innerText)"
+    for lesson in course.LESSONS:
+        page.goto((course.ROOT / f"site/notebooks/{lesson.stem}.html").as_uri())
+        outputs = page.locator("div.cell_output pre")
+        assert outputs.count() and not outputs.evaluate_all(cut), lesson.name
+
+
 def test_the_sites_menu_opens_on_a_phone_and_its_code_can_be_copied(page):
     page.set_viewport_size({"width": 375, "height": 700})
     page.goto((course.ROOT / "site/index.html").as_uri())

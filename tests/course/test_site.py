@@ -46,6 +46,11 @@ def test_a_lesson_has_its_download_neighbours_and_folded_solutions(built, lesson
     solutions = page.select("article details")
     assert len(solutions) == len(course.tagged(course.read(lesson), "exercise"))
     assert all("exercises.check" in one.text and not one.has_attr("open") for one in solutions)
+    code = [
+        c for c in course.code_cells(course.read(lesson)) if c.metadata.get("tags") != ["setup"]
+    ]
+    numbers = [int(cell["data-number"]) for cell in page.select("div.cell")]
+    assert numbers == [cell.execution_count for cell in code]
     captions = [caption.text for caption in page.select("nav .caption-text")]
     assert captions[:3] == list(pages.PARTS)
 
@@ -77,6 +82,13 @@ def test_the_reference_has_the_public_names_and_formulas_need_no_script(built):
     page = built[SITE / "reference/diagnose.html"]
     assert all(page.find(id=f"helpers.diagnose.{name}") for name in diagnose.__all__)
     assert built[SITE / "notebooks/02_train_state_loop.html"].select("math msqrt")
+
+
+def test_the_reference_shows_the_arguments_that_a_caller_gives(built):
+    pages_ = (page for file, page in built.items() if file.parent.name == "reference")
+    signatures = {tag.get("id"): tag.text for page in pages_ for tag in page.select("dt.sig")}
+    assert "Decoder(config, rngs)" in signatures["helpers.language.Decoder"]
+    assert not [text for text in signatures.values() if re.search(r"<|[( ]_\w", text)]
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ def slow_step(x):
 
 
 @pytest.mark.parametrize(
-    ("loading", "read", "kind", "line"),
+    ("loading", "read", "kind", "line"),  # loading is in steps
     [
         (0.5, "get", "host-read", "jax.device_get(x)"),
         (0.5, "numpy", "host-read", "np.asarray(x)"),
@@ -134,7 +134,7 @@ def slow_step(x):
 )
 def test_watch_loop_tells_a_host_read_from_waiting_for_data(loading, read, kind, line):
     x, threads = jax.block_until_ready(slow_step(jnp.eye(512))), threading.active_count()
-    loading *= timeit.timeit(lambda: slow_step(x).block_until_ready(), number=3) / 3  # in steps
+    loading *= np.median(timeit.repeat(lambda: slow_step(x).block_until_ready(), number=1))
     with diagnose.watch_loop(slow_step) as step:
         for _ in range(10):
             time.sleep(loading)

@@ -26,9 +26,13 @@ class Page(NamedTuple):
     check: str
     summary: str
     groups: list[tuple[Rows, str]]  # (where, message) rows, and the fix that they share
-    measured: Rows
+    measured: Rows  # a row with no amount is a heading for those after it
     remarks: Rows
     colour: str
+
+
+def headed(heading: str, rows: Rows) -> Rows:
+    return [("", heading), *rows] if rows else []
 
 
 def _wrap(text: str, indent: int) -> str:
@@ -55,7 +59,8 @@ def as_text(page: Page) -> str:
             lines += [together] if fits else [f"  {where}", _wrap(message, 4)]
         lines.append(_wrap(f"Fix: {fix}", 4))
     width = max((len(amount) for amount, _ in page.measured), default=0)
-    lines += [f"  {amount:>{width}}  {owner}" for amount, owner in page.measured]
+    for amount, owner in page.measured:
+        lines.append(f"  {amount:>{width}}  {owner}" if amount else f"  {owner}:")
     lines += [_wrap(f"{label}: {text}", 2) for label, text in page.remarks]
     return "\n".join(lines)
 
@@ -78,7 +83,8 @@ def as_html(page: Page, figure: Figure | None = None) -> str:
     for group, fix in page.groups:
         rows += [_row(where, message, f"{_CODE};width:34%") for where, message in group]
         rows.append(_row("Fix", fix, label))
-    rows += [_row(amount, owner, "white-space:nowrap", _CODE) for amount, owner in page.measured]
+    for amount, owner in page.measured:
+        rows.append(_row(amount, owner, "white-space:nowrap", _CODE if amount else label))
     rows += [_row(name, text, label) for name, text in page.remarks]
     table = '<table style="margin:6px 0 0;table-layout:auto;font-size:inherit">\n{}\n</table>'
     # The two classes stop MathJax from reading a pair of dollar signs in a name as a formula.

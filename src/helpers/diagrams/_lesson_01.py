@@ -112,7 +112,7 @@ def trace_and_cache() -> Canvas:
     )
     call = canvas.box(20, 205, 110, 60, "`energy(x)`", "`x: f32[3]`", kind="data")
     cache = canvas.box(170, 205, 150, 60, "Seen before?", "shapes and dtypes")
-    canvas.frame(150, 50, 490, 105, "First call only: slow")
+    canvas.frame(150, 50, 510, 143, "First call only: slow")
     python = canvas.box(170, 80, 150, 60, "Your Python", "runs on tracers", kind="code")
     jaxpr = canvas.box(470, 80, 150, 60, "jaxpr", "the operations", kind="program")
     program = canvas.box(470, 205, 150, 60, "Compiled program", "kept in the cache", kind="program")

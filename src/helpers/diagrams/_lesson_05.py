@@ -190,7 +190,7 @@ def donation() -> Canvas:
         "three new arrays, so the device holds six. With donation the step writes its results "
         "into the three arrays that it read, and the old state can no longer be used.",
     )
-    names = [["parameters"], ["Adam's mean"], ["Adam's variance"]]
+    names = [["parameters"], ["Adam's mu"], ["Adam's nu"]]
 
     def state(x: float, label: str) -> Box:
         canvas.text(x + 60, 96, label, kind="state", bold=True)

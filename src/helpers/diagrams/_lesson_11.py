@@ -175,7 +175,7 @@ def flatten_order() -> Canvas:
     canvas.text(
         left,
         276,
-        "A red feature meets a weight that was trained for another.",
+        "A feature that has moved meets a weight that was trained for another.",
         kind="fault",
         align="left",
     )

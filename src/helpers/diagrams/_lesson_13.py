@@ -102,7 +102,8 @@ def two_clocks() -> Canvas:
             canvas.array(busy.right()[0], y + 49, 1, 1, cell=(wait, 26), kind="muted", values=idle)
         words = f"{weights + rows:.0f} µs, with the inputs and outputs"
         canvas.text(end + 10, y + 30, words, align="left")
-        canvas.text(max(end, busy.right()[0]) + 10, y + 62, f"{arithmetic:.0f} µs", align="left")
+        words = f"{arithmetic:.2g} µs" + " of arithmetic" * (wait > 0)
+        canvas.text(max(end, busy.right()[0]) + 10, y + 62, words, align="left")
     words = "A bfloat16 layer of width 4,096, calculated from a v5e's published rates."
     canvas.text(740, 280, words, kind="muted", align="right")
     return canvas

@@ -71,7 +71,7 @@ def attention() -> Canvas:
     row(76, "keys: what each one is about", [f"k{i}" for i in range(4)], "data")
     row(132, "scores: query times key", [*(f"{s:.1f}" for s in SCORES), "masked"], "plain")
     row(188, "weights: their softmax", [*(f"{w:.2f}" for w in weights), "0"], "plain")
-    row(244, "values: what each one offers", [f"v{i}" for i in range(4)], "data")
+    row(244, "values: what each one offers", ["v0", "v1", "v2", "unused"], "data")
     for i in range(3):
         for y in (108, 164):
             canvas.arrow((269 + 78 * i, y), (269 + 78 * i, y + 24), kind="muted")
@@ -80,8 +80,11 @@ def attention() -> Canvas:
     terms = [f"{weight:.2f} v{i}" for i, weight in enumerate(weights)]
     note = f"{terms[0]} + {terms[1]}\n+ {terms[2]}"
     result = canvas.box(590, 226, 150, 68, "token 2's result", note, kind="data")
-    canvas.arrow(query.left(), (542, 148), kind="data")
-    canvas.arrow((542, 260), result.left(), label="sum", kind="data")
+    # Both arrows belong to a whole row, and not to its last cell.
+    for y in (132, 244):
+        canvas.arrow((548, y), (554, y), (554, y + 32), (548, y + 32), kind="data", heads="-")
+    canvas.arrow(query.left(), (554, 148), kind="data")
+    canvas.arrow((554, 260), result.left(), kind="data")
     return canvas
 
 
@@ -152,13 +155,15 @@ def kv_cache() -> Canvas:
         270,
         "A token's key and value never change, so compute them once",
         alt="Two grids with a row for each step of generation and a column for each position. "
-        "Without a cache, each step computes every token so far again. With one, each step "
+        "Without a cache, each step computes every position again. With one, each step "
         "computes one new token and reads the earlier ones. The remaining slots are masked.",
     )
     for x, name, cached in [(80, "Without a cache", False), (450, "With a cache", True)]:
 
         def kind(step: int, slot: int, cached: bool = cached) -> Kind:
-            return "plain" if slot > step + 1 else "state" if cached and slot <= step else "code"
+            if not cached or slot == step + 1:
+                return "code"
+            return "state" if slot <= step else "plain"
 
         canvas.text(x + 140, 58, name, bold=True)
         canvas.array(x, 74, 5, 7, cell=(40, 26), kind=kind)

@@ -21,10 +21,11 @@ def low_rank() -> Canvas:
     canvas.arrow((130, 170), (130, 239), a.left(), kind="data")
     canvas.arrow(a.right(), b.left(), label="8 numbers", kind="data")
     canvas.arrow(frozen.right(), (604, 105), plus.top(), label="331,776 weights", kind="muted")
-    canvas.arrow(b.right(), (604, 239), plus.bottom(), label="9,216 weights", kind="state")
+    canvas.arrow(b.right(), (604, 239), plus.bottom(), kind="state")
     canvas.arrow(plus.right(), y.left(), kind="data")
     canvas.text(232, 276, "a: 576 by 8,\nstarts random", kind="state", align="left")
     canvas.text(380, 276, "b: 8 by 576,\nstarts at zero", kind="state", align="left")
+    canvas.text(614, 222, "9,216 weights\nin a and b", kind="state", align="left")
     return canvas
 
 

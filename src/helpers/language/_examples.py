@@ -19,6 +19,8 @@ _Row = tuple[int, dict[str, Any] | str]  # a line's number, and its fields or wh
 
 
 class Example(NamedTuple):
+    """A prompt, and the answer that a model should give to it."""
+
     prompt: str
     answer: str
 

@@ -29,4 +29,5 @@ class Tokenizer:
         return list(self._tokenizer.encode(text, add_special_tokens=start).ids)
 
     def decode(self, tokens: Iterable[int]) -> str:
+        """The text of `tokens`, with the special ones written out."""
         return self._tokenizer.decode([int(t) for t in tokens], skip_special_tokens=False)

@@ -34,7 +34,7 @@ class Flat:
 
     @property
     def numbers(self) -> dict[str, Any]:
-        """The arrays and Python numbers: every leaf but the settings."""
+        """The arrays and Python numbers, which are every leaf but the settings."""
         return {path: leaf for path, leaf in self.leaves.items() if self.kinds[path] != "setting"}
 
     def rebuild(self, values: Mapping[str, Any]) -> Any:

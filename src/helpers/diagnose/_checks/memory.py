@@ -20,6 +20,7 @@ from helpers.diagnose._engine.versions import (
     compile_for_memory,
     opened,
 )
+from helpers.diagnose._render import headed
 from helpers.diagnose._report import Finding, Report, not_checked, size_text
 from helpers.diagnose._tools import tool
 
@@ -125,7 +126,8 @@ def _report_for_target(program: steps.Trace, budget: float | None, name: str) ->
 
 
 def _rows(largest: list[Array]) -> list[tuple[str, str]]:
-    return [(size_text(a.size), f"{a.text}, made at {a.site.where()}") for a in largest[:3]]
+    rows = [(size_text(a.size), f"{a.text}, made at {a.site.where()}") for a in largest[:3]]
+    return headed("The largest arrays", rows)
 
 
 def device_memory() -> int | None:

@@ -22,6 +22,7 @@ from helpers.diagnose._engine.sites import module_in
 from helpers.diagnose._engine.tracing import is_compiled, is_jitted, lower
 from helpers.diagnose._engine.versions import CALLS
 from helpers.diagnose._figure import Times
+from helpers.diagnose._render import headed
 from helpers.diagnose._report import Report, time_text
 from helpers.diagnose._tools import tool
 
@@ -68,11 +69,10 @@ def profile(step: Callable[..., Any], *args: Any, repeats: int = 10) -> Report:
         notes.append(f"The device is needed for {time_text(busy)}. The rest is {cause}.")
     layers = {layer: passes.total() for layer, passes in by_layer.items()}
     layers = dict(sorted(layers.items(), key=lambda item: -item[1]))
-    rows = [
-        (f"{time_text(part)}, {part / busy:.0%}", owner)
-        for table in ([*layers.items()], by_line.most_common())
-        for owner, part in table[:_SHOWN]
-    ]
+    rows = []
+    for title, table in ("By layer", [*layers.items()]), ("By line", by_line.most_common()):
+        largest = [(f"{time_text(part)}, {part / busy:.0%}", who) for who, part in table[:_SHOWN]]
+        rows += headed(title, largest)
     facts |= {"seconds": seconds, "device_seconds": busy, "product_seconds": in_products}
     facts |= {"by_layer": layers, "by_line": dict(by_line.most_common()), "by_pass": dict(by_pass)}
     skipped = [] if shares else ["the time by layer, since the profiler recorded no operation"]

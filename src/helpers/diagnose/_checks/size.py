@@ -13,6 +13,7 @@ from helpers.diagnose._engine.sites import Line, Site, describe
 from helpers.diagnose._engine.study import Study
 from helpers.diagnose._engine.tracing import walk
 from helpers.diagnose._engine.versions import CALLS, TREE_MAP_FILE, opened
+from helpers.diagnose._render import headed
 from helpers.diagnose._report import Finding, Report, counted, size_text
 from helpers.diagnose._tools import tool
 
@@ -91,7 +92,15 @@ def _report(jaxpr: Any, limit: int | None) -> Report:
         by_line[describe(line)] += tallies[line].equations
     rows = [(f"{count:,}", where) for where, count in by_line.most_common(5)]
     facts = {"equations": total, "by_line": dict(by_line)}
-    return Report("program_size", summary, findings, [], _captured(jaxpr), facts, rows)
+    return Report(
+        "program_size",
+        summary,
+        findings,
+        [],
+        _captured(jaxpr),
+        facts,
+        headed("Equations by line", rows),
+    )
 
 
 def _captured(jaxpr: Any) -> list[str]:
