@@ -39,6 +39,23 @@ def test_one_prompt_is_generated_without_changing_the_callers_model(model):
     assert jax.tree.structure(model) == before
 
 
+@pytest.mark.parametrize("window", [None, 4])
+def test_a_common_opening_is_read_once_for_each_length_and_changes_nothing(window, monkeypatch):
+    model, rng, read = decoder(window=window), np.random.default_rng(0), []
+    opening = rng.integers(0, 50, 13).tolist()
+    prompts = [opening + rng.integers(0, 50, number % 4).tolist() for number in range(80)]
+    expected = [uncached(model, prompt, 6) for prompt in prompts]
+    features = language.Decoder.features
+
+    def noted(model, tokens, *rest, **named):
+        read.append(tokens.shape)
+        return features(model, tokens, *rest, **named)
+
+    monkeypatch.setattr(language.Decoder, "features", noted)
+    assert language.generate(model, prompts, 6) == expected
+    assert read[:2] == [(4, 8), (80, 8)]
+
+
 def test_each_row_ends_before_its_own_first_stop(model):
     rows = language.generate(model, PROMPTS, 12)
     for stops in ([rows[0][0], rows[1][3], rows[2][6]], [rows[1][5]] * 3):

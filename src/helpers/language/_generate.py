@@ -12,6 +12,7 @@ from flax import nnx
 from helpers.language._decoder import Cache, Decoder
 
 _MULTIPLE = 8  # prompts are padded to a multiple of this, so that similar lengths share a program
+_WORTH_SHARING = 512  # tokens that a common opening must save, to pay for one more compile
 
 
 def left_pad(prompts: Sequence[Any], length: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -49,11 +50,33 @@ def generate(
     tokens, real = left_pad(prompts, longest + -longest % _MULTIPLE)
     stops = np.array(stop, np.int32).reshape(-1)
     key = key if temperature else None
-    # Outside jit, the prompts need only one layer compiled.
-    cache = model.empty_cache(len(tokens), tokens.shape[1] + new_tokens)
-    features, cache = model.features(jnp.asarray(tokens), jnp.asarray(real), cache)
+    features, cache = _prefill(model, prompts, tokens, real, tokens.shape[1] + new_tokens)
     rows = _decode(model, features, cache, key, float(temperature), stops, new_tokens, top_k)
     return [row[~np.logical_or.accumulate(np.isin(row, stops))].tolist() for row in np.array(rows)]
+
+
+def _prefill(
+    model: Decoder, prompts: Sequence[Any], tokens: np.ndarray, real: np.ndarray, slots: int
+) -> tuple[jax.Array, Cache]:
+    """The last token's features, and the cache. Outside jit, only one layer has to be compiled.
+
+    An opening that all prompts share, such as few-shot examples, is read once for each length of
+    prompt, since the padding before it sets its positions.
+    """
+    lengths = real.sum(1)
+    _, distinct, copy_of = np.unique(lengths, return_index=True, return_inverse=True)
+    openings = np.array([prompt[: lengths.min() - 1] for prompt in prompts])
+    shared = np.logical_and.accumulate((openings == openings[0]).all(0)).sum()
+    split = (tokens.shape[1] - lengths.max() + shared) // _MULTIPLE * _MULTIPLE
+    if split * (len(tokens) - len(distinct)) < _WORTH_SHARING:
+        split, cache = 0, model.empty_cache(len(tokens), slots)
+    else:
+        opening = jnp.asarray(tokens[distinct, :split]), jnp.asarray(real[distinct, :split])
+        _, cache = model.features(*opening, model.empty_cache(len(distinct), slots))
+        cache = jax.tree.map(lambda rows: rows[copy_of] if rows.ndim else rows, cache)
+    rest = jnp.asarray(tokens[:, split:]), jnp.asarray(real[:, split:])
+    features, cache = model.features(*rest, cache)
+    return features[:, -1:], cache
 
 
 def _check(prompts: Sequence[Any], vocabulary: int) -> None:
