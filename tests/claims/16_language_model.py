@@ -6,7 +6,6 @@ from collections import Counter
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from flax import nnx
 
 from helpers import language
@@ -125,9 +124,13 @@ def the_decoder_is_the_lessons_model_and_is_short(decoder, gpt, long_windows):
 
 
 @after("errors = {")
-def only_left_padding_with_its_mask_is_right(errors):
-    right, *wrong = errors.values()
-    assert right == pytest.approx(0, abs=0.03) and min(wrong) > 0.3
+def only_left_padding_with_its_mask_is_right(logits_of, gpt, decoder, prompts, ways):
+    with jax.default_matmul_precision("highest"):
+        alone = logits_of(gpt, prompts[0][None])[0, -1]
+        right, *wrong = (
+            abs(logits_of(decoder, *way)[0, -1] - alone).max() for way in ways.values()
+        )
+    assert right < 2e-3 and min(wrong) > 0.3
 
 
 @after("continuations = ")
