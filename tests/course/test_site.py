@@ -43,12 +43,11 @@ def test_a_lesson_has_its_download_neighbours_and_folded_solutions(built, lesson
     assert download.read_bytes() == lesson.read_bytes()
     assert page.select_one("a.left-prev") and page.select_one("a.right-next")
     assert "COURSE_URL" not in page.text and "$" not in "".join(p.text for p in page.select("p"))
-    solutions = page.select("article details")
-    assert len(solutions) == len(course.tagged(course.read(lesson), "exercise"))
+    solutions, notebook = page.select("article details"), course.read(lesson)
+    setup = course.tagged(notebook, "setup")
+    assert len(solutions) == len(course.tagged(notebook, "exercise"))
     assert all("exercises.check" in one.text and not one.has_attr("open") for one in solutions)
-    code = [
-        c for c in course.code_cells(course.read(lesson)) if c.metadata.get("tags") != ["setup"]
-    ]
+    code = [cell for cell in course.code_cells(notebook) if cell not in setup]
     numbers = [int(cell["data-number"]) for cell in page.select("div.cell")]
     assert numbers == [cell.execution_count for cell in code]
     captions = [caption.text for caption in page.select("nav .caption-text")]
